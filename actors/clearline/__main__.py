@@ -1,0 +1,3 @@
+from clearline.cli.app import main
+
+main()

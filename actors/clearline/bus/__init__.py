@@ -1,0 +1,1 @@
+"""The MQTT connection: triggers and commands in, confirmed results out."""

@@ -1,0 +1,28 @@
+"""The entry point. Command modules import what is heavy only when their command runs."""
+
+import sys
+
+import typer
+
+from clearline.cli import authoring, bundle, infer, video
+from clearline.errors import ClearlineError, UsageError
+
+app = typer.Typer(
+    help="Durable image inference on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+bundle.app.add_typer(authoring.app)
+app.add_typer(infer.app)
+app.add_typer(bundle.app, name="bundle", help="Make, check and fetch model bundles.")
+app.add_typer(video.app, name="video", help="Run models over recorded video.")
+
+
+def main() -> None:
+    try:
+        app(prog_name="clearline")
+    except (ClearlineError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

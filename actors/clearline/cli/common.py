@@ -1,0 +1,58 @@
+"""What every command shares: the options that find a site, and printing."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clearline.records import to_json
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+SiteFile = Annotated[
+    Path | None,
+    typer.Option("--site", envvar="CLEARLINE_SITE", help="The site file; default site.toml."),
+]
+Address = Annotated[str | None, typer.Option(help="A Ray cluster, in place of --site.")]
+SiteName = Annotated[str | None, typer.Option("--name", help="The site's name on that cluster.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(to_json(value) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned plain text that is never cut or wrapped, so that it can be searched and copied."""
+    lines = [[name.upper() for name in columns], *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def printable(text: str) -> str:
+    """Users' text with anything that a terminal would act on spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def progress_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))

@@ -1,0 +1,5 @@
+"""Commands for recorded video."""
+
+import typer
+
+app = typer.Typer()

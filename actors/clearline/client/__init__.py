@@ -1,0 +1,1 @@
+"""Clearline from Python."""

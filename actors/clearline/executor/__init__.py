@@ -1,0 +1,1 @@
+"""Executors: one cell per device, which loads models and runs batches."""

@@ -1,0 +1,1 @@
+"""The scheduler: the ledger's only writer, and the supervisor of every other actor."""

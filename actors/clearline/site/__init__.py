@@ -1,0 +1,1 @@
+"""The site file, and starting or finding a site on Ray."""

@@ -1,0 +1,1 @@
+"""Sources own the files: they prove and admit images, install evidence and complete them."""

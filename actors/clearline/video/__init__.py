@@ -1,0 +1,1 @@
+"""Recorded video: sealed jobs in, content-addressed results out."""

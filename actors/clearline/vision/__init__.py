@@ -1,0 +1,1 @@
+"""Decoding, transforms, heads and decision rules: arrays in, values out."""
