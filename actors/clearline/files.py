@@ -1,0 +1,65 @@
+"""File operations that survive a crash and never overwrite by accident."""
+
+import ctypes
+import errno
+import fcntl
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+AnyPath = str | bytes | Path
+
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+_renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
+
+
+def sha256_of(path: AnyPath) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync_directory(path: AnyPath) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_directory(path.parent)
+
+
+def rename_no_replace(source: AnyPath, target: AnyPath) -> None:
+    """Rename, or raise `FileExistsError` if the target's name is taken."""
+    old, new = os.fsencode(source), os.fsencode(target)
+    if _renameat2(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE) == 0:
+        return
+    code = ctypes.get_errno()
+    if code != errno.EINVAL:
+        raise OSError(code, os.strerror(code), os.fsdecode(old), None, os.fsdecode(new))
+    # NFS lacks the flag, and a link is exclusive too.
+    os.link(old, new, follow_symlinks=False)
+    os.unlink(old)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold a lock that dies with its process. Without `wait`, raise `BlockingIOError` if taken."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
