@@ -1,0 +1,156 @@
+"""What the actors say to each other. Paths below a root are bytes, as the filesystem has them."""
+
+from pathlib import Path
+
+from clearline.executor.work import Device, Loaded, Memory, Outcome
+from clearline.records import Record
+from clearline.results import Failure, ResultSource
+from clearline.site.config import Action, Route
+from clearline.vision.rule_types import DecisionRules
+
+# To a source
+
+
+class Capture(Record, frozen=True):
+    """Where an image came from, as its camera or requester says."""
+
+    capture_id: str | None = None
+    camera_id: str | None = None
+    correlation_id: str | None = None
+    captured_at_ms: int | None = None
+
+
+class Claim(Record, frozen=True):
+    """Somebody's word that a file is finished. It is checked against the file, never recorded."""
+
+    relative_path: str
+    bytes: int
+    sha256: str
+    capture: Capture = Capture()
+
+
+class Trigger(Record, frozen=True):
+    image: bytes | Claim
+    correlation_id: str | None = None
+
+
+class Assignment(Record, frozen=True):
+    route: Route
+    intake: bool  # false while the route only drains
+    root_inode: int | None  # of the root as last seen, to tell it from an empty stand-in
+
+
+class Order(Record, frozen=True):
+    """Install a job's evidence and then, if there is an action, complete its file."""
+
+    job: int
+    inference_id: str
+    path: bytes
+    stat: str
+    source: ResultSource
+    evidence: bytes | None
+    action: Action | None
+
+
+class Settle(Record, frozen=True):
+    route: Route  # as the jobs pinned it
+    orders: list[Order]
+
+
+# From a source
+
+
+class Known(Record, frozen=True, array_like=True):
+    """A file in a spool that has been admitted."""
+
+    stat: str  # empty if it must be looked at again
+    sha256: str
+    marker: str | None  # the stat of the marker that proved it
+
+
+class Admission(Record, frozen=True):
+    path: bytes
+    file: Known
+    source: ResultSource
+
+
+class Refusal(Record, frozen=True):
+    relative_path: str
+    reason: str
+
+
+class Admit(Record, frozen=True):
+    epoch: int
+    route: str
+    root: Path
+    admissions: list[Admission]
+    refusals: list[Refusal]
+    vanished: list[bytes]
+
+
+class RootHealth(Record, frozen=True):
+    route: str
+    root: Path
+    inode: int | None
+    unreachable: str | None  # why it cannot be read
+    unwritable: str | None  # why files cannot be completed
+    unadmitted: int  # files seen that will be admitted with no further help
+    walked: bool  # a whole walk has ended since intake opened
+    walks: int
+    nudges: int
+
+
+class Settled(Record, frozen=True):
+    job: int
+    gone: bool = False  # the image has left the root
+    location: bytes | None = None  # where it was moved to
+    error: str | None = None
+
+
+# To an executor
+
+
+class FileWork(Record, frozen=True):
+    path: bytes
+    bytes: int
+    sha256: str
+
+
+class RouteWork(Record, frozen=True):
+    root: Path
+    source: str | None  # the actor to ask for the bytes, if the root is on another node
+    rules: DecisionRules | None
+    files: list[FileWork]
+
+
+class Dispatch(Record, frozen=True):
+    incarnation: str
+    digest: str
+    parts: list[RouteWork]
+
+
+class Load(Record, frozen=True):
+    incarnation: str
+    digest: str
+    evict: list[str]
+
+
+# From an executor
+
+
+class Hello(Record, frozen=True):
+    cell: str
+    incarnation: str  # new with each process, so that no reply outlives a restart
+    ordinal: str | None  # of its GPU on its node
+    device: Device
+    memory: Memory
+
+
+class Outcomes(Record, frozen=True):
+    outcomes: list[Outcome]  # in the order of the dispatch
+    memory: Memory
+
+
+class LoadOutcome(Record, frozen=True):
+    outcome: Loaded | Failure
+    memory: Memory

@@ -1,0 +1,203 @@
+"""What the scheduler's verbs answer, to the client, the command line and the bus alike."""
+
+from typing import Literal
+
+from msgspec import field
+
+from clearline.records import Record
+from clearline.results import Result, SourceKind
+from clearline.states import State
+
+Severity = Literal["critical", "warning", "info", "debug"]
+
+
+class Event(Record, frozen=True):
+    """Something that happened or, if `active` is set, an alarm that was raised or cleared."""
+
+    type: str
+    severity: Severity
+    route: str | None
+    message: str
+    context: dict[str, str | int | float]
+    active: bool | None = None
+
+
+class RouteStatus(Record, frozen=True):
+    id: str
+    state: Literal["DISABLED", "STAGING", "ONLINE", "DEGRADED"]
+    connected: bool  # enabled, unpaused, reachable, with an active model and a healthy cell
+    detail: str | None  # why not
+    source_reachable: bool
+    executor_healthy: bool
+    queued: int
+    oldest_age_secs: float
+    paused: bool
+    desired_generation: str | None  # the digest that the site file asks for
+    active_generation: str | None  # the digest that serves
+
+
+class Status(Record, frozen=True):
+    name: str
+    status: Literal["RUNNING", "STOPPING"]
+    ready: bool
+    problems: list[str]  # why it is not
+    uptime_secs: int
+    instances: list[RouteStatus]
+    alarms: list[Event]
+
+
+class JobSource(Record, frozen=True):
+    kind: SourceKind
+    relative_path: str
+    bytes: int
+    sha256: str
+    capture_id: str | None
+
+
+class ModelName(Record, frozen=True):
+    id: str
+    version: str
+    digest: str
+
+
+class JobView(Record, frozen=True):
+    inference_id: str
+    route: str
+    state: State
+    attempts: int
+    next_attempt_at_ms: int | None
+    config_generation: int
+    source: JobSource
+    model: ModelName
+    last_error: str | None
+
+
+class LaneView(Record, frozen=True):
+    digest: str
+    queued: int
+    oldest_ms: int  # the age of its oldest job
+    priority: int
+    burst_remaining: int
+    blocked_until_ms: int | None
+    blocked_reason: str | None
+
+
+class CellView(Record, frozen=True):
+    cell_id: str
+    device: str
+    alive: bool
+    resident: list[str]
+    resident_mib: dict[str, int] = field(name="residentMib")
+    leased: list[str]
+
+
+class SchedulerView(Record, frozen=True):
+    paused: bool
+    queued: int
+    retry_waiting: int
+    recycle_count: int
+    counters: dict[str, int]
+    lanes: list[LaneView]
+    cells: list[CellView]
+
+
+class Queue(Record, frozen=True):
+    route: str | None
+    jobs: list[JobView]
+    next_cursor: str | None
+    counts: dict[State, int]
+    scheduler: SchedulerView
+
+
+class ModelView(Record, frozen=True):
+    id: str
+    version: str | None
+    digest: str | None
+    uri: str
+    staged: bool
+    warmed: bool
+    warmup_samples: int
+    load_ms: float | None
+    device_mib: int | None
+    active_routes: list[str]
+    staging_routes: list[str]
+    rollback: bool  # kept so that a route can go back to it
+    error: str | None
+
+
+class Models(Record, frozen=True):
+    models: list[ModelView]
+    next_cursor: str | None
+    total: int
+
+
+class Step(Record, frozen=True):
+    at_ms: int
+    what: str
+
+
+class Explanation(Record, frozen=True):
+    job: JobView
+    history: list[Step]
+    results: list[Result]  # oldest first; only the last can have succeeded
+    location: str | None  # where the image was last known to be
+
+
+class Paused(Record, frozen=True):
+    paused: bool
+    routes: list[str]
+
+
+class Rescanned(Record, frozen=True):
+    route: str | None
+    discovered: int
+
+
+class Override(Record, frozen=True):
+    route: str
+    configured: bool
+    override: bool | None
+    effective: bool
+
+
+class Republished(Record, frozen=True):
+    returned: list[str]
+    published: int
+
+
+class Cleaned(Record, frozen=True):
+    repaired: list[str]
+    still_failed: list[str]
+
+
+class Retried(Record, frozen=True):
+    requeued: list[str]
+    publication: Republished
+    cleanup: Cleaned
+
+
+class Reconciled(Record, frozen=True):
+    reconciled: dict[str, State]
+    counts: dict[State, int]
+
+
+class Reloaded(Record, frozen=True):
+    routes_switched: list[str]
+    collected: list[str]
+    models: list[ModelView]
+
+
+class Preloaded(Record, frozen=True):
+    id: str
+    version: str
+    digest: str
+    staged: bool
+    warmed: bool
+    routes_switched: list[str]
+
+
+class Evicted(Record, frozen=True):
+    evicted: bool
+    digest: str
+    cells: list[str]
+    reason: str
