@@ -1,0 +1,257 @@
+"""Verified bundles by digest. Only the copy in the cache is ever run."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clearline.bundles import archive
+from clearline.bundles.contents import Front, describe, find_manifest, front_at
+from clearline.bundles.layout import MANIFESTS, SIGNATURE, derived_directory
+from clearline.bundles.pack import read_draft, write_archive
+from clearline.bundles.stamps import (
+    Sighting,
+    Stamp,
+    matches_receipt,
+    recall,
+    remember,
+    stamp_of,
+    write_receipt,
+)
+from clearline.bundles.uris import Location, absolute, check_uri
+from clearline.errors import ModelError
+from clearline.files import locked, sha256_of, sync_directory
+from clearline.site.config import ModelEntry, ModelSources, Signing
+
+if TYPE_CHECKING:
+    from clearline.bundles.fetch import Progress
+    from clearline.bundles.model import Model
+
+_HEX = re.compile(r"[0-9a-f]{64}")
+
+
+class BundleCache:
+    """Safe to share between threads and processes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def stage(
+        self,
+        entry: ModelEntry,
+        signing: Signing = Signing(),
+        sources: ModelSources = ModelSources(),
+        progress: "Progress | None" = None,
+    ) -> "Model":
+        """Fetch, verify and cache a bundle, repeating no work that an earlier call did."""
+        location = check_uri(entry.uri, sources)
+        try:
+            if location.scheme == "file":
+                return self._stage_local(Path(location.path), entry, signing)
+            return self._stage_remote(location, entry, signing, sources, progress)
+        except OSError as error:
+            raise ModelError("STAGING_FAILED", f"cannot stage {location}: {error}") from error
+
+    def open(self, digest: str) -> "Model":
+        directory = self.directory(digest)
+        if not directory.is_dir():
+            raise ModelError("MODEL_NOT_STAGED", f"{digest} is not in the cache at {self.root}")
+        return describe(directory, digest)
+
+    def directory(self, digest: str) -> Path:
+        name = digest.removeprefix("sha256:")
+        if not _HEX.fullmatch(name):
+            raise ModelError("MODEL_NOT_STAGED", f"{digest!r} is not a digest")
+        return self.root / name
+
+    def digests(self) -> list[str]:
+        return _digests_in(self.root)
+
+    def collect(self, keep: set[str]) -> list[str]:
+        """Remove the other bundles with what was derived from them, and give their digests."""
+        cached, removed = self.digests(), set()
+        traces = _digests_in(self.root / "derived") + _digests_in(self.root / "receipts")
+        self._sweep()
+        for digest in {*cached, *traces} - keep:
+            with suppress(BlockingIOError), self._lock(self.directory(digest).name, wait=False):
+                self._discard(digest)
+                removed.add(digest)
+        for path in self.root.glob("sources/[0-9a-f]*"):
+            if (seen := recall(path, Sighting)) and seen.digest in removed:
+                path.unlink(missing_ok=True)
+        return [digest for digest in cached if digest in removed]
+
+    def _stage_local(self, source: Path, entry: ModelEntry, signing: Signing) -> "Model":
+        if not source.is_file() and not source.is_dir():
+            if model := self._reuse(entry.digest, entry, signing):
+                return model
+            raise ModelError("BUNDLE_NOT_FOUND", f"there is no file or directory {source}")
+        is_draft = source.is_dir() or source.name in MANIFESTS
+        if is_draft:
+            source = find_manifest(source)
+        note = self.root / "sources" / hashlib.sha256(os.fsencode(source)).hexdigest()
+        stamp, seen = _stamp(source), recall(note, Sighting)
+        if seen and seen.stamp == stamp.value:
+            _check_digest(seen.digest, entry)
+            if model := self._reuse(seen.digest, entry, signing):
+                return model
+        with self._scratch() as scratch:
+            # Work on a private copy, so that the bytes hashed are the bytes extracted.
+            copy = scratch / "bundle.tar"
+            if is_draft:
+                write_archive(read_draft(source).as_declared(), copy)
+            else:
+                archive.check_size(source.stat().st_size)
+                shutil.copyfile(source, copy)
+            if _stamp(source).value != stamp.value:
+                raise ModelError("BUNDLE_CHANGED", f"{source} changed while it was being read")
+            model = self._take(copy, entry, signing)
+        if stamp.settled:
+            remember(note, Sighting(stamp.value, model.facts.digest))
+        return model
+
+    def _stage_remote(
+        self,
+        location: Location,
+        entry: ModelEntry,
+        signing: Signing,
+        sources: ModelSources,
+        progress: "Progress | None",
+    ) -> "Model":
+        with self._lock(hashlib.sha256(ascii(location).encode()).hexdigest()):
+            if model := self._reuse(entry.digest, entry, signing):
+                return model
+            from clearline.bundles.fetch import download
+
+            with self._scratch() as scratch:
+                download(location, scratch / "bundle.tar", sources, entry.credentials, progress)
+                return self._take(scratch / "bundle.tar", entry, signing)
+
+    def _reuse(self, digest: str | None, entry: ModelEntry, signing: Signing) -> "Model | None":
+        if digest is None:
+            return None
+        with self._lock(self.directory(digest).name):
+            return self._cached(digest, entry, signing)
+
+    def _take(self, copy: Path, entry: ModelEntry, signing: Signing) -> "Model":
+        digest = f"sha256:{sha256_of(copy)}"
+        _check_digest(digest, entry)
+        with self._lock(self.directory(digest).name):
+            return self._cached(digest, entry, signing) or self._install(
+                copy, digest, entry, signing
+            )
+
+    def _cached(self, digest: str, entry: ModelEntry, signing: Signing) -> "Model | None":
+        """The cached copy, if it is whole. The settings may have changed since it was staged."""
+        directory = self.directory(digest)
+        if not directory.exists():
+            return None
+        if not matches_receipt(self._receipt(digest), directory):
+            self._discard(digest)
+            return None
+        _check_signature(front_at(find_manifest(directory)), signing)
+        model = describe(directory, digest)
+        _check_version(model, entry)
+        return model
+
+    def _install(self, copy: Path, digest: str, entry: ModelEntry, signing: Signing) -> "Model":
+        from clearline.bundles.graph_check import check_graph
+
+        final = self.directory(digest)
+        trial = copy.with_name(final.name)
+        front = archive.read_front(copy)
+        _check_signature(front, signing)
+        hashes = archive.extract(copy, trial)
+        front.check_files(hashes)
+        model = describe(trial, digest)
+        _check_version(model, entry)
+        check_graph(model.graph, {trial / name for name in front.declared_files()})
+
+        write_receipt(self._receipt(digest), trial, hashes)
+        derived = derived_directory(final)
+        if derived_directory(trial).exists() and not derived.exists():
+            derived.parent.mkdir(exist_ok=True)
+            derived_directory(trial).rename(derived)
+        trial.rename(final)
+        sync_directory(self.root)
+        return describe(final, digest)
+
+    def _discard(self, digest: str) -> None:
+        """By renaming first, so that a crash never leaves half a bundle under its digest."""
+        directory = self.directory(digest)
+        with self._scratch() as scratch:
+            doomed = directory, derived_directory(directory), self._receipt(digest)
+            for number, path in enumerate(doomed):
+                with suppress(FileNotFoundError):
+                    path.rename(scratch / str(number))
+
+    def _receipt(self, digest: str) -> Path:
+        return self.root / "receipts" / self.directory(digest).name
+
+    def _lock(self, name: str, *, wait: bool = True) -> AbstractContextManager[None]:
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return locked(self.root / "locks" / name, wait=wait)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A directory on the cache's filesystem, locked for as long as its owner lives."""
+        self._sweep()
+        with ExitStack() as stack:
+            with self._lock("scratch"):
+                (self.root / "scratch").mkdir(exist_ok=True)
+                scratch = Path(tempfile.mkdtemp(prefix="staging-", dir=self.root / "scratch"))
+                stack.enter_context(locked(scratch / "owner"))
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            yield scratch
+
+    def _sweep(self) -> None:
+        """Remove what crashed processes left."""
+        with self._lock("scratch"):
+            for scratch in self.root.glob("scratch/staging-*"):
+                with suppress(OSError), locked(scratch / "owner", wait=False):
+                    shutil.rmtree(scratch)
+
+
+def user_cache() -> BundleCache:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return BundleCache(Path(base, "clearline", "models").absolute())
+
+
+def open_bundle(path_or_url: str | os.PathLike[str]) -> "Model":
+    return user_cache().stage(ModelEntry(id="bundle", uri=absolute(path_or_url)))
+
+
+def _digests_in(directory: Path) -> list[str]:
+    names = sorted(path.name for path in directory.glob("*"))
+    return [f"sha256:{name}" for name in names if _HEX.fullmatch(name)]
+
+
+def _stamp(source: Path) -> Stamp:
+    if source.name not in MANIFESTS:
+        return stamp_of([source])
+    signature = source.parent.glob(SIGNATURE)
+    return stamp_of([source, *signature, *read_draft(source).files.values()])
+
+
+def _check_digest(digest: str, entry: ModelEntry) -> None:
+    if entry.digest not in (None, digest):
+        raise ModelError("DIGEST_MISMATCH", f"the bundle is {digest}, not {entry.digest}")
+
+
+def _check_signature(front: Front, signing: Signing) -> None:
+    if signing.required or front.signature is not None:
+        from clearline.bundles.signing import check_signature
+
+        check_signature(front, signing)
+
+
+def _check_version(model: "Model", entry: ModelEntry) -> None:
+    if entry.version not in (None, model.facts.version):
+        raise ModelError(
+            "MANIFEST_MISMATCH", f"the bundle is version {model.facts.version}, not {entry.version}"
+        )

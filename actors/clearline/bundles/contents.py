@@ -1,0 +1,94 @@
+"""What a bundle of either format says that it holds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, SIGNATURE
+from clearline.errors import ModelError
+
+if TYPE_CHECKING:
+    from clearline.bundles.model import Model
+
+MAX_MANIFEST_BYTES = 4 << 20
+
+
+class Front(NamedTuple):
+    """A bundle's manifest and signature, as stored."""
+
+    name: str  # manifest.json or bundle.json
+    manifest: bytes
+    signature: bytes | None
+
+    def document(self) -> dict[str, object]:
+        """The manifest as plain JSON, before its schema is checked."""
+        try:
+            return msgspec.json.decode(self.manifest.decode("utf-8-sig"), type=dict[str, object])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ModelError("MANIFEST_INVALID", f"{self.name}: {error}") from None
+
+    def declared_files(self) -> Mapping[str, str]:
+        """The SHA-256 of each file by its path, from a manifest that keeps to its schema."""
+        if self.name == MANIFEST:
+            from clearline.bundles.manifest import parse_manifest
+
+            files = parse_manifest(self.manifest).files
+        else:
+            from clearline.bundles.bundle_json import declared_files
+
+            files = declared_files(self.manifest)
+        if reserved := files.keys() & {self.name, MANIFEST, SIGNATURE}:
+            raise ModelError("MANIFEST_INVALID", f"{self.name} may not declare {min(reserved)}")
+        return files
+
+    def check_files(self, hashes: Mapping[str, str]) -> None:
+        """Raises unless the files that are there are the files that are declared."""
+        declared = self.declared_files()
+        if missing := declared.keys() - hashes.keys():
+            raise ModelError(
+                "FILE_MISSING", f"{self.name} declares {min(missing)!r}, which is absent"
+            )
+        for name, wanted in declared.items():
+            if hashes[name] != wanted:
+                raise ModelError(
+                    "FILE_DIGEST_MISMATCH",
+                    f"{name!r} has the SHA-256 {hashes[name]}, but {self.name} declares {wanted}",
+                )
+        extra = hashes.keys() - declared.keys() - {self.name, SIGNATURE}
+        if extra and self.name != BUNDLE_JSON:
+            raise ModelError("FILE_UNDECLARED", f"{min(extra)!r} is not in the manifest's `files`")
+
+
+def find_manifest(source: Path) -> Path:
+    """The manifest of a bundle that is named by its directory, or by that manifest."""
+    candidates = [source / name for name in MANIFESTS] if source.is_dir() else [source]
+    for path in candidates:
+        if path.name in MANIFESTS and path.is_file():
+            return path
+    raise ModelError(
+        "MANIFEST_MISSING", f"{source} is not a directory with a manifest.json or bundle.json"
+    )
+
+
+def front_at(manifest: Path) -> Front:
+    signature = manifest.with_name(SIGNATURE)
+    return Front(manifest.name, _read(manifest), _read(signature) if signature.is_file() else None)
+
+
+def describe(directory: Path, digest: str) -> "Model":
+    """Imports only the reader that this bundle needs."""
+    if (directory / MANIFEST).is_file():
+        from clearline.bundles import manifest_model
+
+        return manifest_model.describe(directory, digest)
+    from clearline.bundles import bundle_json
+
+    return bundle_json.describe(directory, digest)
+
+
+def _read(path: Path) -> bytes:
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise ModelError("ARCHIVE_LIMIT", f"{path.name} is larger than 4 MiB")
+    return path.read_bytes()
