@@ -1,0 +1,67 @@
+"""Building a directory in private, and publishing it with one rename."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from clearline.files import rename_no_replace, sync_directory
+
+
+@contextmanager
+def workspace(target: Path) -> Iterator[Path]:
+    """A hidden directory beside `target`, for one process at a time. It stays unless empty."""
+    directory = target.with_name(f".{target.name}.partial")
+    while True:
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        with _holding(directory) as held:
+            if held:
+                try:
+                    yield directory
+                finally:
+                    with suppress(OSError):
+                        directory.rmdir()
+                return
+
+
+@contextmanager
+def scratch(directory: Path) -> Iterator[Path]:
+    """An empty directory for a while, whatever a killed process left under its name."""
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir()
+    try:
+        yield directory
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+def write_synced(path: Path, data: bytes | Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.writelines([data] if isinstance(data, bytes) else data)
+        file.flush()
+        os.fsync(file)
+
+
+def publish(staged: Path, target: Path) -> None:
+    for directory, _, _ in os.walk(staged):
+        sync_directory(directory)
+    rename_no_replace(staged, target)
+    sync_directory(target.parent)
+
+
+@contextmanager
+def _holding(directory: Path) -> Iterator[bool]:
+    """Lock the directory. False if its last holder removed it while we waited."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield os.fstat(descriptor).st_nlink > 0
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,186 @@
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from clearline.errors import InvalidInput, UsageError
+from clearline.video.epoch import Epoch
+from clearline.video.jobs import open_job, prepare_camera_job
+from clearline.video.ranges import plan_ranges
+from clearline.video.seal import seal
+from tests.support.clips import write_clip
+
+EPOCH = "camera/main/epoch-1"
+FILES = ["summary.json", "index.jsonl", "init.mp4", "segments/000002.m4s"]
+
+
+@pytest.fixture(scope="module")
+def sealed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sealed")
+    return seal(write_clip(folder / "clip.mp4"), folder / "session")
+
+
+@pytest.fixture
+def session(sealed, tmp_path):
+    return shutil.copytree(sealed, tmp_path / "session")
+
+
+def content(data):
+    return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reseal(session, **summary_changes):
+    """Bring every digest up to date, as a faulty recorder would."""
+    epoch = session / EPOCH
+    parts = [path.read_bytes() for path in sorted(epoch.glob("segments/*"))]
+    lines = [json.dumps({"sequence": n, "content": content(p)}) for n, p in enumerate(parts, 1)]
+    index = "\r\n".join(lines).encode()
+    (epoch / "index.jsonl").write_bytes(index)
+    stream = content((epoch / "init.mp4").read_bytes() + b"".join(parts))
+    digests = {"index": content(index), "stream": stream, "segments": len(parts)}
+    edit(epoch / "summary.json", **digests | summary_changes)
+    summary = content((epoch / "summary.json").read_bytes())
+    edit(session / "session.json", epochs=[{"source_id": "main", "epoch": 1, "summary": summary}])
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def assert_refused(session, message):
+    jobs = session.parent / "jobs"
+    with pytest.raises(InvalidInput, match=message):
+        prepare_camera_job(session, jobs)
+    assert not list(jobs.glob("*"))
+
+
+def test_a_job_is_a_copy_named_by_the_canonical_json_of_its_input(session, tmp_path):
+    before = snapshot(session)
+    directory = prepare_camera_job(session, tmp_path / "jobs")
+    job = json.loads((directory / "job.json").read_text())
+    canonical = json.dumps(job["input"], sort_keys=True, separators=(",", ":")).encode()
+    assert job["input_sha256"] == hashlib.sha256(canonical).hexdigest()
+    assert directory.name == job["job_id"] == f"job-{job['input_sha256'][:24]}"
+    assert b"/" not in canonical
+    assert snapshot(directory / "input" / EPOCH) == snapshot(session / EPOCH)
+    assert snapshot(session) == before
+
+
+def test_the_same_video_is_the_same_job_wherever_it_lies(session, sealed, tmp_path):
+    renamed = shutil.copy(sealed.parent / "clip.mp4", tmp_path / "renamed.mp4")
+    first = prepare_camera_job(session, tmp_path / "jobs")
+    assert prepare_camera_job(seal(renamed, tmp_path / "other"), tmp_path / "jobs") == first
+    assert list((tmp_path / "jobs").iterdir()) == [first]
+
+
+@pytest.mark.parametrize("harm", [flip_a_byte, lambda path: path.unlink()])
+@pytest.mark.parametrize("name", FILES)
+def test_a_changed_or_missing_file_of_a_session_is_named(session, name, harm):
+    harm(session / EPOCH / name)
+    assert_refused(session, name)
+
+
+@pytest.mark.parametrize("name", ["job.json", *(f"input/{EPOCH}/{name}" for name in FILES)])
+def test_a_changed_file_of_a_job_is_named(session, tmp_path, name):
+    job = prepare_camera_job(session, tmp_path / "jobs")
+    flip_a_byte(job / name)
+    with pytest.raises(InvalidInput, match=name):
+        open_job(job)
+    with pytest.raises(InvalidInput, match=name):
+        prepare_camera_job(session, tmp_path / "jobs")
+
+
+def test_swapped_segments_are_refused_even_with_fresh_digests(session):
+    second, third = (session / EPOCH / f"segments/00000{n}.m4s" for n in (2, 3))
+    held = second.read_bytes()
+    third.replace(second)
+    third.write_bytes(held)
+    assert_refused(session, r"INPUT_CHANGED.*000002\.m4s")
+    reseal(session)
+    assert_refused(session, r"TIMELINE_BROKEN.*000002\.m4s")
+
+
+def test_a_gap_of_one_tick_in_the_decode_timeline_is_refused(session):
+    path = session / EPOCH / "segments/000003.m4s"
+    data = bytearray(path.read_bytes())
+    data[data.index(b"tfdt") + 15] ^= 1
+    path.write_bytes(data)
+    reseal(session)
+    assert_refused(session, r"000003\.m4s: the decode timeline jumps")
+
+
+def test_a_segment_that_is_cut_short_is_refused(session):
+    path = session / EPOCH / "segments/000002.m4s"
+    path.write_bytes(path.read_bytes()[:-9])
+    reseal(session)
+    assert_refused(session, r"000002\.m4s: a box is cut short")
+
+
+def test_an_unlisted_segment_is_refused(session):
+    (session / EPOCH / "segments/000099.m4s").touch()
+    assert_refused(session, r"000099\.m4s")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"schema": "other/v2"},
+        {"source_id": "rear"},
+        {"epoch": 2},
+        {"durability": "none"},
+        {"session_start_ns": 5},
+        {"segments": 2},
+        {"stream": content(b"")},
+    ],
+)
+def test_a_summary_that_says_something_untrue_is_refused(session, change):
+    reseal(session, **change)
+    assert_refused(session, f"summary.json.*{next(iter(change))}")
+
+
+def test_session_time_counts_from_the_clock_origin(session, tmp_path):
+    reseal(session, host_start_ns=9_500_000_000, session_start_ns=2_500_000_000)
+    edit(session / "session.json", clock_origin_ns=7_000_000_000)
+    recording = open_job(prepare_camera_job(session, tmp_path / "jobs"))
+    first = next(plan_ranges(recording.epoch))
+    assert [moment.session_seconds for moment in first.wanted[:2]] == [2.5, 2.6]
+
+
+def test_an_unsealed_session_is_refused(session):
+    edit(session / "session.json", sealed=False)
+    assert_refused(session, "SESSION_NOT_SEALED")
+
+
+def test_one_of_several_epochs_must_be_chosen(session, tmp_path):
+    [entry] = json.loads((session / "session.json").read_text())["epochs"]
+    edit(session / "session.json", epochs=[entry, entry | {"epoch": 2}])
+    with pytest.raises(UsageError, match="--source main --epoch 2"):
+        prepare_camera_job(session, tmp_path / "jobs")
+    assert prepare_camera_job(session, tmp_path / "jobs", epoch=1).is_dir()
+
+
+def test_another_job_under_the_same_id_is_refused(session, tmp_path):
+    directory = prepare_camera_job(session, tmp_path / "jobs")
+    other = seal(write_clip(tmp_path / "other.mp4", [0, 100]), tmp_path / "other")
+    shutil.rmtree(directory)
+    prepare_camera_job(other, tmp_path / "jobs").rename(directory)
+    with pytest.raises(InvalidInput, match="JOB_COLLISION"):
+        prepare_camera_job(session, tmp_path / "jobs")
+
+
+def test_a_copy_that_goes_wrong_is_not_published(session, monkeypatch):
+    files = Epoch.files
+    monkeypatch.setattr(Epoch, "files", lambda self: list(files(self))[:-1])
+    assert_refused(session, r"INPUT_MISSING.*\.m4s")
