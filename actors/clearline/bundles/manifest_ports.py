@@ -1,0 +1,136 @@
+"""A manifest's inputs and outputs, held against its preprocessing, its head and real tensors."""
+
+import math
+from typing import cast
+
+import numpy as np
+
+from clearline.bundles.manifest import Manifest, TensorSpecs, invalid
+from clearline.bundles.model import Input, Port
+from clearline.errors import ModelError, UsageError
+from clearline.vision.head import Array, Head, Shape, fit
+from clearline.vision.picture import Size
+
+RealShape = tuple[int, ...]
+
+
+class Ports:
+    """Raises MANIFEST_INVALID if the manifest's parts do not agree."""
+
+    def __init__(self, manifest: Manifest, head: Head) -> None:
+        self._head, self._preprocess = head, manifest.preprocess
+        self.inputs, self.outputs = _by_name(manifest.inputs), _by_name(manifest.outputs)
+        name = self._preprocess.input_name or manifest.inputs[0].name
+        if name not in self.inputs:
+            raise invalid(f"`preprocess.inputName` {name!r} is not among the `inputs`")
+        self.image = self.inputs[name]
+        self.batched = len(self.image.shape) == 4
+        self.size = self._check_image()  # width and height, each fixed or dynamic
+        self.read = self._check_outputs()  # the outputs that the head reads, in its order
+
+    def for_one_item(self, port: Port) -> Shape:
+        """The port's shape with its batch axis, if it has one, at length 1."""
+        first, *rest = port.shape
+        return (1, *rest) if self.batched and first == self.image.shape[0] else port.shape
+
+    def check_source(self, size: Size) -> None:
+        if self._preprocess.resize.mode == "none" and not _agree(self.size, size):
+            wanted, given = ("x".join(map(str, pair)) for pair in (self.size, size))
+            message = f"the model does not resize and takes {wanted}, but the image is {given}"
+            raise ModelError("INPUT_SHAPE_MISMATCH", message)
+
+    def item_shapes(self, shapes: tuple[RealShape, ...], canvas: Size) -> list[RealShape]:
+        """The shapes in which the head is to see real outputs."""
+        fitted: list[RealShape] = []
+        lengths: dict[str, int] = {}
+        expected = self._head.expects(canvas).values()
+        for name, shape, wanted in zip(self.read, shapes, expected, strict=True):
+            declared = self.for_one_item(self.outputs[name])
+            if not _agree(declared, shape or (1,)):
+                raise _mismatch(name, shape, f"the manifest declares {_show(declared)}")
+            item = fit(shape, wanted, lengths)
+            if item is None or 0 in (lengths.get("height"), lengths.get("width")):
+                raise _mismatch(name, shape, f"its head reads {_show(wanted)}")
+            fitted.append(cast(RealShape, item))
+        return fitted
+
+    def _check_image(self) -> Shape:
+        settings, (name, dtype, shape) = self._preprocess, self.image
+        if len(shape) not in (3, 4) or settings.batch_axis not in (None, self.batched):
+            raise invalid(f"input {name!r} must have rank 4, or 3 without `preprocess.batchAxis`")
+        if dtype != settings.dtype:
+            raise invalid(f"input {name!r} is {dtype}, but `preprocess.dtype` is {settings.dtype}")
+        width, height = settings.resize.canvas or ("width", "height")
+        made = (3, height, width) if settings.layout == "NCHW" else (height, width, 3)
+        if not _agree(shape[-3:], made):
+            raise invalid(
+                f"input {name!r} is {_show(shape)}, but `preprocess.layout` and"
+                f" `preprocess.resize` give {_show(made)}"
+            )
+        taken = shape[-2:] if settings.layout == "NCHW" else shape[-3:-1]
+        return settings.resize.canvas or taken[::-1]
+
+    def _check_outputs(self) -> list[str]:
+        names = []
+        lengths: dict[str, int] = {}
+        for given, wanted in self._head.expects(self.canvas).items():
+            if given is None and len(self.outputs) > 1:
+                raise invalid(f"`familyParams.outputName` must choose from {list(self.outputs)}")
+            name = given or next(iter(self.outputs))
+            if name not in self.outputs:
+                raise invalid(f"`familyParams` reads {name!r}, which is not among the `outputs`")
+            shape = self.for_one_item(self.outputs[name])
+            if len(shape) > len(wanted) and isinstance(shape[0], str):
+                shape = (1, *shape[1:])  # a batch axis under another name than the input's
+            if fit(shape, wanted, lengths) is None:
+                raise invalid(
+                    f"output {name!r} is {_show(self.outputs[name].shape)}, but by"
+                    f" `familyParams` and its labels, each image should give {_show(wanted)}"
+                )
+            names.append(name)
+        return names
+
+    @property
+    def canvas(self) -> Size | None:
+        """None if it varies with the image."""
+        width, height = self.size
+        return (width, height) if isinstance(width, int) and isinstance(height, int) else None
+
+
+def tensor_for(port: Port, given: Input) -> Array:
+    """An array for the port, from an array or from little-endian bytes (dynamic axes are 1)."""
+    dtype, shape = np.dtype(port.dtype), smallest(port.shape)
+    if isinstance(given, np.ndarray):
+        if given.dtype == dtype and _agree(port.shape, given.shape):
+            return given
+        found = f"{given.dtype} {_show(given.shape)}"
+    elif len(given) == math.prod(shape) * dtype.itemsize:
+        return np.frombuffer(given, dtype.newbyteorder("<")).reshape(shape)
+    else:
+        found = f"{len(given):,} bytes"
+    message = f"input {port.name!r} takes {dtype} {_show(port.shape)}, not {found}"
+    raise UsageError("INPUT_MISMATCH", message)
+
+
+def smallest(shape: Shape) -> RealShape:
+    return tuple(1 if isinstance(axis, str) else axis for axis in shape)
+
+
+def _agree(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(
+        a == b or isinstance(a, str) or isinstance(b, str)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _by_name(specs: TensorSpecs) -> dict[str, Port]:
+    return {spec.name: Port(spec.name, spec.dtype, spec.shape) for spec in specs}
+
+
+def _mismatch(name: str, shape: Shape, expectation: str) -> ModelError:
+    message = f"output {name!r} is {_show(shape)}, but {expectation}"
+    return ModelError("OUTPUT_SHAPE_MISMATCH", message)
+
+
+def _show(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"
