@@ -1,5 +1,78 @@
 """The runner: one model on a picture, a folder, a map of inputs or a stream."""
 
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal
+
 import typer
 
+import clearline
+from clearline.cli.common import Address, SiteFile, SiteName, print_json, printable
+from clearline.errors import ClearlineError
+
 app = typer.Typer()
+
+
+@app.command()
+def infer(
+    bundle: Annotated[str, typer.Argument(help="A bundle's path, or a resident model's handle.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A picture, a folder, a JSON map of inputs, stream:cameraN or rtsp://."
+        ),
+    ],
+    count: Annotated[
+        int,
+        typer.Option(min=0, max=10_000, help="Results to give; 0 is one a file, or endless live."),
+    ] = 0,
+    max_age: Annotated[
+        int, typer.Option(min=0, max=60_000, help="Drop frames older than this, in ms; 0 is off.")
+    ] = 250,
+    mode: Annotated[
+        Literal["single", "auto", "dual"],
+        typer.Option(help="One thread, up to four, or two. A site's cells choose for themselves."),
+    ] = "single",
+    annotate: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Draw each result into this folder.")
+    ] = None,
+    site: SiteFile = None,
+    address: Address = None,
+    name: SiteName = None,
+) -> None:
+    """Run a model, and print one JSON record for each result."""
+    from clearline.client.hosts import LocalHost
+    from clearline.client.model_bundle import ModelBundle
+    from clearline.client.runner import Runner
+
+    wanted = int(bundle) if bundle.isdecimal() and not Path(bundle).exists() else bundle
+    failed = False
+    with ExitStack() as stack:
+        site = site if site or address else _running_here()
+        if site or address:
+            client = stack.enter_context(clearline.connect(site, address=address, name=name))
+            model = ModelBundle(wanted, site=client)
+        else:
+            model = ModelBundle(wanted, host=LocalHost(mode))
+        stack.enter_context(model)
+        for outcome in Runner(model, count=count, max_age_ms=max_age, annotate=annotate).run(
+            source
+        ):
+            if isinstance(outcome, ClearlineError):
+                print(f"error: {printable(str(outcome))}", file=sys.stderr)
+                failed = True
+            else:
+                print_json(outcome)
+    raise typer.Exit(int(failed))
+
+
+def _running_here() -> Path | None:
+    """The site file in this directory, if there is one and its site is up."""
+    path = Path("site.toml")
+    if not path.is_file():
+        return None
+    from clearline.site.endpoint import is_running
+    from clearline.site.loading import load_site
+
+    return path if is_running(load_site(path).paths.state) else None

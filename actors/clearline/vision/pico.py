@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clearline.vision.quantised import Transform, dequantise, softmax
+from clearline.vision.head import activate
+from clearline.vision.quantised import Transform, dequantise
 from clearline.vision.suppression import suppress
 
 
@@ -55,7 +56,7 @@ def _candidates(grid: Grid, threshold: float) -> tuple[NDArray[np.float64], NDAr
     scores = np.sqrt(dequantise(squares[rows, columns], (grid.score_exponent,)))
     bins = grid.sides.shape[-1] // 4
     logits = dequantise(grid.sides[0, rows, columns], (grid.side_exponent,)).reshape(-1, 4, bins)
-    distances = (softmax(logits) * np.arange(bins)).sum(axis=-1) * grid.stride
+    distances = (activate(logits, "softmax") * np.arange(bins)).sum(axis=-1) * grid.stride
     centres = np.stack([columns, rows] * 2, axis=1) * grid.stride + grid.stride // 2
     return scores, centres + distances * [-1, -1, 1, 1]
 

@@ -124,11 +124,6 @@ def dequantise(stored: NDArray[Any], exponents: tuple[int, ...]) -> NDArray[np.f
     return np.asarray(np.ldexp(stored.astype(np.float64), exponents[0] if exponents else 0))
 
 
-def softmax(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    powers = np.exp(values - values.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
-
-
 def _sample(pixels: NDArray[np.uint8], place: Transform, color: Color) -> NDArray[Any]:
     """Nearest neighbour with no half-pixel shift, which no image library offers."""
     rows = np.arange(place.resized_height) * place.crop_height // place.resized_height

@@ -1,0 +1,1 @@
+"""ESP-DL's int8 model files, read and converted to ONNX."""
