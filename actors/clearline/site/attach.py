@@ -1,0 +1,75 @@
+"""Finding the Ray that runs a site, and sharing this process's one connection to it."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from clearline.errors import ClearlineError, UsageError
+from clearline.site.endpoint import RayFolder, find_endpoint, is_running
+
+__all__ = ["NAMESPACE", "attach", "is_running"]
+
+NAMESPACE = "clearline"
+_CONNECT_TIMEOUT_SECS = 3
+
+_lock = threading.Lock()
+_connection = ExitStack()
+_users = 0
+
+
+@contextmanager
+def attach(
+    *, state: Path | None = None, address: str | None = None, as_owner: bool = False
+) -> Iterator[None]:
+    """Connect by address, or else by state directory, until the last caller has left.
+
+    The site's owner sees what its actors write to standard error. Anyone else sees nothing, and
+    outlives the site.
+    """
+    global _users
+    address, token = _locate(state, address)
+    from clearline.site import driver
+
+    with _lock:
+        if driver.is_connected():
+            driver.require_same_cluster(address)
+        else:
+            _connection.enter_context(driver.connected(address, token, NAMESPACE, as_owner))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _connection.close()
+
+
+def _locate(state: Path | None, address: str | None) -> tuple[str, Path | None]:
+    """An address that answers, and the token's file unless Ray's variables are to give it."""
+    if address:
+        if address != "auto":
+            _knock(address)
+        return address, None
+    if state is None:
+        raise UsageError("SITE_NOT_NAMED", "give a site file or a cluster's address")
+    endpoint = find_endpoint(state)
+    if endpoint is None:
+        raise ClearlineError(
+            "SITE_NOT_RUNNING", f"no site is running in {state}; start it with `clearline run`"
+        )
+    _knock(endpoint.address)
+    return endpoint.address, RayFolder(state).token
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying a dead address for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise UsageError("ADDRESS_INVALID", f"write the address {address!r} as HOST:PORT")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECS).close()
+    except (OSError, UnicodeError) as error:
+        raise ClearlineError("SITE_NOT_RUNNING", f"nothing answers at {address}: {error}") from None

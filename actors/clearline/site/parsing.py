@@ -1,0 +1,94 @@
+"""A site file's text as plain values, within limits on size and nesting."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+from clearline.site.mistakes import Mistake
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 200_000  # with YAML's aliases expanded
+
+# tomllib takes quadratic time and memory over one dotted key.
+_LONG_DOTTED_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
+)
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_document(path: Path) -> object:
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise _unreadable(f"a site file's name must end in one of {', '.join(_PARSERS)}")
+    try:
+        document = parse(_read_text(path))
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise _unreadable(f"not valid {path.suffix[1:].upper()}: {error}") from None
+    _check_values(document, MAX_DEPTH)
+    return document
+
+
+def _unreadable(problem: str) -> Mistake:
+    return Mistake("SITE_FILE_UNREADABLE", "", problem)
+
+
+def _too_deep() -> Mistake:
+    return Mistake("SITE_FILE_TOO_LARGE", "", f"nested more than {MAX_DEPTH} levels deep")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise Mistake("SITE_FILE_TOO_LARGE", "", f"larger than {MAX_BYTES >> 20} MiB")
+        return data.decode("utf-8-sig")
+    except FileNotFoundError:
+        raise Mistake("SITE_FILE_MISSING", "", "no such site file") from None
+    except OSError as error:
+        raise _unreadable(str(error.strerror)) from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise _unreadable(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _check_values(value: object, levels_left: int) -> None:
+    if isinstance(value, str) and _NOT_TEXT.search(value):
+        raise _unreadable("a value holds a NUL or half of a surrogate pair; remove it")
+    if isinstance(value, dict | list):
+        if not levels_left:
+            raise _too_deep()
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_values(item, levels_left - 1)
+
+
+def _parse_toml(text: str) -> object:
+    if _LONG_DOTTED_KEY.search(text):
+        raise _too_deep()
+    return tomllib.loads(text)
+
+
+def _parse_json(text: str) -> object:
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table: dict[str, object] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice; keep one")
+        table[key] = value
+    return table
+
+
+def _parse_yaml(text: str) -> object:
+    from clearline.site.strict_yaml import parse
+
+    return parse(text, MAX_DEPTH, MAX_VALUES)
+
+
+_PARSERS = {".toml": _parse_toml, ".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json}
