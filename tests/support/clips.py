@@ -27,6 +27,13 @@ def number_of(pixels):
     return sum(1 << bit for bit, x in enumerate(centres) if pixels[height // 4, x, 1] > 128)
 
 
+def colour_picture(number):
+    """Red, green and blue for 15 frames each, and a little brighter in every frame."""
+    pixels = np.zeros((64, 128, 3), np.uint8)
+    pixels[..., number // 15 % 3] = 160 + 6 * (number % 15)
+    return pixels
+
+
 def write_clip(
     path,
     times_ms=range(0, 4500, 100),
@@ -72,9 +79,10 @@ def loop_clip(source, path, seconds):
             lap, position = divmod(frames, len(packets))
             data, pts, dts, duration, keyframe = packets[position]
             if (dts - start + lap * period) * stream.time_base >= seconds:
-                return frames
+                break
             packet = av.Packet(data)
             packet.pts, packet.dts = pts + lap * period, dts + lap * period
             packet.duration, packet.is_keyframe = duration, keyframe
             packet.time_base, packet.stream = stream.time_base, copy
             looped.mux(packet)
+    return frames

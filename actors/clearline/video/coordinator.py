@@ -1,5 +1,6 @@
 """Keeping a runner busy with ranges, and checkpointing each one that it finishes."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
@@ -66,6 +67,9 @@ class Coordinator:
                 raise ClearlineError("CHECKPOINT_LOST", f"{path} was changed during the run")
             yield from result.frames
 
+    def forget(self) -> None:
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+
     def _collect(self) -> None:
         done, _ = wait(self._running, _CANCEL_POLL_SECONDS, FIRST_COMPLETED)
         for future in done:
@@ -84,6 +88,7 @@ class Coordinator:
             message = f"the range at {video_range.name} came back with other frames than were sent"
             raise ClearlineError("RANGE_INCOMPLETE", message)
         body = to_json(result)
+        self.checkpoints.mkdir(exist_ok=True)
         write_atomically(self._path(video_range), content_of(body).sha256.encode() + b"\n" + body)
         self.tally.inferred += len(result.frames)
         self._count(result)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module, metadata
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from clearline.video.ranges import FrameAnswer
 from clearline.vision.outputs import Decision, Detection, Family, Outputs, Segment
 
 _TRACKER = "edgefirst-tracker"
-_BYTE_TRACK = {"high_conf": 0.5, "iou": 0.25, "update": 0.25, "lifespan_ns": 10**9}
+_BYTE_TRACK: dict[str, Any] = {"high_conf": 0.5, "iou": 0.25, "update": 0.25, "lifespan_ns": 10**9}
 
 
 class FrameLine(Contract, frozen=True, omit_defaults=True):
@@ -108,7 +108,7 @@ class _Tracks:
         self._numbers: defaultdict[str, int] = defaultdict(count(1).__next__)
 
     def follow(self, detections: list[Detection], seconds: float) -> list[int | None]:
-        labels = np.array([detection.index for detection in detections], np.intp)
+        labels = np.array([detection.index for detection in detections], np.uintp)
         scores = np.array([detection.score for detection in detections], np.float32)
         boxes = np.array([detection.box for detection in detections], np.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]

@@ -17,7 +17,7 @@ from av.video.stream import VideoStream
 from clearline.errors import InvalidInput
 from clearline.video.contract import MAX_SEGMENT_BYTES
 from clearline.video.pictures import Upright, undecodable
-from clearline.vision.limits import MAX_PIXELS
+from clearline.vision.limits import MAX_IMAGE_PIXELS
 
 # Playlists are left out: they would make FFmpeg open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "file"}
@@ -71,19 +71,21 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         stream = container.streams.best("video")
         if not isinstance(stream, VideoStream) or stream.codec_context is None:
             raise undecodable(path, "it has no video track that can be decoded")
-        if stream.width * stream.height > MAX_PIXELS:
-            raise InvalidInput("VIDEO_TOO_LARGE", f"{path}: a frame has over {MAX_PIXELS:,} pixels")
+        if stream.width * stream.height > MAX_IMAGE_PIXELS:
+            raise InvalidInput(
+                "VIDEO_TOO_LARGE", f"{path}: a frame has over {MAX_IMAGE_PIXELS:,} pixels"
+            )
         yield container, stream
 
 
-def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+def _packets(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
     packets = (packet for packet in container.demux(stream) if packet.size)
     return dropwhile(lambda packet: not packet.is_keyframe, packets)
 
 
 def _survey(path: Path) -> _Survey:
     _refuse_if_cut_short(path)
-    times, hidden = array("q"), set()
+    times, hidden = array("q"), set[int]()
     keyframes = since_keyframe = 0
     with _opened(path) as (container, stream):
         # AVI has no presentation times, so FFmpeg makes them up.
@@ -104,7 +106,7 @@ def _survey(path: Path) -> _Survey:
     return _Survey(times, hidden, copyable and not spliced and not repeats)
 
 
-def _stands_alone(packet: av.Packet, stream: VideoStream) -> bool:
+def _stands_alone(packet: "av.Packet[VideoStream]", stream: VideoStream) -> bool:
     """False with gradual refresh, where a so-called keyframe gives no whole picture."""
     frames = stream.decode(packet) + stream.decode(None)
     return bool(frames) and frames[0].pict_type == PictureType.I

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -13,57 +13,19 @@ from clearline.video.contract import (
     Content,
     Contract,
     Count,
-    Job,
     Name,
     Positive,
-    Sha256,
-    canonical_sha256,
     changed,
     parse,
     read_published,
     require_file,
 )
-from clearline.video.pipelines import FrameLine, PipelineIdentity
+from clearline.video.identity import Identity
+from clearline.video.pipelines import FrameLine
 from clearline.video.staging import write_synced
 
 MANIFEST = "result.json"
 REPORT = "report.json"
-
-
-class ModelIdentity(Contract, frozen=True):
-    """The bundle's digest covers all the rest; they are spelled out for whoever reads a result."""
-
-    id: str
-    version: str
-    digest: str
-    weights_sha256: Sha256
-
-
-class TransformIdentity(Contract, frozen=True):
-    """How a frame becomes the model's input."""
-
-    version: str
-    input_shape: tuple[int | str, ...]
-    preprocess: dict[str, Any]
-
-
-class Identity(Contract, frozen=True, kw_only=True):
-    """Everything that decides what a result says."""
-
-    job: Job
-    pipeline: PipelineIdentity
-    model: ModelIdentity
-    thresholds: dict[str, Any]
-    transform: TransformIdentity
-    every: Positive
-
-    @property
-    def result_id(self) -> str:
-        return f"result-{canonical_sha256(self)}"
-
-    @property
-    def frames(self) -> int:
-        return len(range(0, self.job.input.media.frames, self.every))
 
 
 class Report(Contract, frozen=True, kw_only=True):
