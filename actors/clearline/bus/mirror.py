@@ -1,0 +1,54 @@
+"""The decision mirror: single values of a fresh result, for consumers that only read signals."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from clearline.bus.connection import Connection
+from clearline.bus.formats import Message
+from clearline.bus.port import Outgoing, SitePort
+from clearline.bus.reports import timestamp
+from clearline.site.config import DecisionSignal, Route
+from clearline.vision.rule_paths import PathError, find
+
+FRESH_MS = 5_000
+
+
+class Mirror:
+    def __init__(self, connection: Connection, site: SitePort) -> None:
+        self._connection = connection
+        self._site = site
+        self._signals: dict[str, Sequence[DecisionSignal]] = {}
+
+    def configure(self, routes: Iterable[Route]) -> None:
+        self._signals = {route.id: route.outputs.decision_signals for route in routes}
+
+    def reflect(self, rows: Sequence[Outgoing], connected_ms: int) -> None:
+        """A signal reads as the present, so a result from a backlog sends none."""
+        since_ms = max(connected_ms, time.time_ns() // 10**6 - FRESH_MS)
+        for row in rows:
+            if row.committed_ms >= since_ms and (signals := self._signals.get(row.route)):
+                self._send(row, signals)
+
+    def _send(self, row: Outgoing, signals: Sequence[DecisionSignal]) -> None:
+        result = self._connection.format.decode(row.payload).body
+        sample = {
+            "quality": "GOOD" if result["status"] == "SUCCEEDED" else "BAD",
+            "serverTs": timestamp(row.committed_ms),
+            "serverTsMs": row.committed_ms,
+        }
+        for signal in signals:
+            value = _first_match(signal.value, result)
+            if isinstance(value, str | int | float):
+                body = {"signal": {"id": signal.id}, "samples": [{"value": value, **sample}]}
+                self._connection.send(
+                    self._connection.topics.signal(row.route, signal.id),
+                    Message("SouthboundSignalUpdate", body, "southbound_signal_update", row.route),
+                )
+                self._site.count("mirrored")
+
+
+def _first_match(path: str, result: object) -> object:
+    try:
+        return next(iter(find(path, result)), None)
+    except PathError:
+        return None
