@@ -3,17 +3,16 @@
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clearline.bundles import archive
 from clearline.bundles.contents import Front, describe, find_manifest, front_at
 from clearline.bundles.layout import MANIFESTS, SIGNATURE, derived_directory
-from clearline.bundles.pack import read_draft, write_archive
+from clearline.bundles.pack import copy_as_archive, read_draft
 from clearline.bundles.stamps import (
     Sighting,
     Stamp,
@@ -24,8 +23,9 @@ from clearline.bundles.stamps import (
     write_receipt,
 )
 from clearline.bundles.uris import Location, absolute, check_uri
+from clearline.bundles.workspace import Workspace
 from clearline.errors import ModelError
-from clearline.files import locked, sha256_of, sync_directory
+from clearline.files import sha256_of, sync_directory
 from clearline.site.config import ModelEntry, ModelSources, Signing
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from clearline.bundles.model import Model
 
 _HEX = re.compile(r"[0-9a-f]{64}")
+_SIGNING_OPTIONAL = Signing()
+_ANY_SOURCE = ModelSources()
 
 
 class BundleCache:
@@ -40,12 +42,13 @@ class BundleCache:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._workspace = Workspace(root)
 
     def stage(
         self,
         entry: ModelEntry,
-        signing: Signing = Signing(),
-        sources: ModelSources = ModelSources(),
+        signing: Signing = _SIGNING_OPTIONAL,
+        sources: ModelSources = _ANY_SOURCE,
         progress: "Progress | None" = None,
     ) -> "Model":
         """Fetch, verify and cache a bundle, repeating no work that an earlier call did."""
@@ -76,9 +79,9 @@ class BundleCache:
         """Remove the other bundles with what was derived from them, and give their digests."""
         cached, removed = self.digests(), set()
         traces = _digests_in(self.root / "derived") + _digests_in(self.root / "receipts")
-        self._sweep()
+        self._workspace.sweep()
         for digest in {*cached, *traces} - keep:
-            with suppress(BlockingIOError), self._lock(self.directory(digest).name, wait=False):
+            with suppress(BlockingIOError), self._lock(digest, wait=False):
                 self._discard(digest)
                 removed.add(digest)
         for path in self.root.glob("sources/[0-9a-f]*"):
@@ -91,23 +94,17 @@ class BundleCache:
             if model := self._reuse(entry.digest, entry, signing):
                 return model
             raise ModelError("BUNDLE_NOT_FOUND", f"there is no file or directory {source}")
-        is_draft = source.is_dir() or source.name in MANIFESTS
-        if is_draft:
+        if source.is_dir():
             source = find_manifest(source)
-        note = self.root / "sources" / hashlib.sha256(os.fsencode(source)).hexdigest()
+        note = self.root / "sources" / _key(source)
         stamp, seen = _stamp(source), recall(note, Sighting)
         if seen and seen.stamp == stamp.value:
             _check_digest(seen.digest, entry)
             if model := self._reuse(seen.digest, entry, signing):
                 return model
-        with self._scratch() as scratch:
-            # Work on a private copy, so that the bytes hashed are the bytes extracted.
-            copy = scratch / "bundle.tar"
-            if is_draft:
-                write_archive(read_draft(source).as_declared(), copy)
-            else:
-                archive.check_size(source.stat().st_size)
-                shutil.copyfile(source, copy)
+        with self._workspace.scratch() as scratch:
+            copy = scratch / "bundle.tar"  # private, so the bytes hashed are the bytes extracted
+            copy_as_archive(source, copy)
             if _stamp(source).value != stamp.value:
                 raise ModelError("BUNDLE_CHANGED", f"{source} changed while it was being read")
             model = self._take(copy, entry, signing)
@@ -123,25 +120,25 @@ class BundleCache:
         sources: ModelSources,
         progress: "Progress | None",
     ) -> "Model":
-        with self._lock(hashlib.sha256(ascii(location).encode()).hexdigest()):
+        with self._workspace.lock(_key(location.url)):
             if model := self._reuse(entry.digest, entry, signing):
                 return model
             from clearline.bundles.fetch import download
 
-            with self._scratch() as scratch:
+            with self._workspace.scratch() as scratch:
                 download(location, scratch / "bundle.tar", sources, entry.credentials, progress)
                 return self._take(scratch / "bundle.tar", entry, signing)
 
     def _reuse(self, digest: str | None, entry: ModelEntry, signing: Signing) -> "Model | None":
         if digest is None:
             return None
-        with self._lock(self.directory(digest).name):
+        with self._lock(digest):
             return self._cached(digest, entry, signing)
 
     def _take(self, copy: Path, entry: ModelEntry, signing: Signing) -> "Model":
         digest = f"sha256:{sha256_of(copy)}"
         _check_digest(digest, entry)
-        with self._lock(self.directory(digest).name):
+        with self._lock(digest):
             return self._cached(digest, entry, signing) or self._install(
                 copy, digest, entry, signing
             )
@@ -184,7 +181,7 @@ class BundleCache:
     def _discard(self, digest: str) -> None:
         """By renaming first, so that a crash never leaves half a bundle under its digest."""
         directory = self.directory(digest)
-        with self._scratch() as scratch:
+        with self._workspace.scratch() as scratch:
             doomed = directory, derived_directory(directory), self._receipt(digest)
             for number, path in enumerate(doomed):
                 with suppress(FileNotFoundError):
@@ -193,33 +190,20 @@ class BundleCache:
     def _receipt(self, digest: str) -> Path:
         return self.root / "receipts" / self.directory(digest).name
 
-    def _lock(self, name: str, *, wait: bool = True) -> AbstractContextManager[None]:
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return locked(self.root / "locks" / name, wait=wait)
-
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """A directory on the cache's filesystem, locked for as long as its owner lives."""
-        self._sweep()
-        with ExitStack() as stack:
-            with self._lock("scratch"):
-                (self.root / "scratch").mkdir(exist_ok=True)
-                scratch = Path(tempfile.mkdtemp(prefix="staging-", dir=self.root / "scratch"))
-                stack.enter_context(locked(scratch / "owner"))
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            yield scratch
-
-    def _sweep(self) -> None:
-        """Remove what crashed processes left."""
-        with self._lock("scratch"):
-            for scratch in self.root.glob("scratch/staging-*"):
-                with suppress(OSError), locked(scratch / "owner", wait=False):
-                    shutil.rmtree(scratch)
+    def _lock(self, digest: str, *, wait: bool = True) -> AbstractContextManager[None]:
+        return self._workspace.lock(self.directory(digest).name, wait=wait)
 
 
 def user_cache() -> BundleCache:
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return BundleCache(Path(base, "clearline", "models").absolute())
+
+
+@contextmanager
+def temporary_cache() -> Iterator[BundleCache]:
+    """Remembers nothing, so that staging into it checks every byte."""
+    with tempfile.TemporaryDirectory(prefix="clearline-") as root:
+        yield BundleCache(Path(root))
 
 
 def open_bundle(path_or_url: str | os.PathLike[str]) -> "Model":
@@ -229,6 +213,10 @@ def open_bundle(path_or_url: str | os.PathLike[str]) -> "Model":
 def _digests_in(directory: Path) -> list[str]:
     names = sorted(path.name for path in directory.glob("*"))
     return [f"sha256:{name}" for name in names if _HEX.fullmatch(name)]
+
+
+def _key(source: Path | str) -> str:
+    return hashlib.sha256(os.fsencode(source)).hexdigest()
 
 
 def _stamp(source: Path) -> Stamp:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import IO, NamedTuple
 
 from clearline.bundles import archive
 from clearline.bundles.contents import Front, find_manifest, front_at
-from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, SIGNATURE
+from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, SIGNATURE
 from clearline.errors import ModelError, UsageError
 from clearline.files import rename_no_replace, sha256_of, sync_directory
 
@@ -80,7 +81,7 @@ def read_draft(manifest: Path) -> Draft:
 def save(draft: Draft, output: Path, *, replace: bool = False) -> str:
     """Write the archive whole or not at all, and give its digest."""
     with publishing(output, replace=replace) as partial:
-        write_archive(draft, partial)
+        _write_archive(draft, partial)
         archive.check_limits(partial)
         return f"sha256:{sha256_of(partial)}"
 
@@ -104,7 +105,16 @@ def publishing(output: Path, *, replace: bool = False) -> Iterator[Path]:
     sync_directory(output.parent)
 
 
-def write_archive(draft: Draft, path: Path) -> None:
+def copy_as_archive(source: Path, target: Path) -> None:
+    """Copy an archive, or pack a directory as it is declared."""
+    if source.is_dir() or source.name in MANIFESTS:
+        _write_archive(read_draft(find_manifest(source)).as_declared(), target)
+    else:
+        archive.check_size(source.stat().st_size)
+        shutil.copyfile(source, target)
+
+
+def _write_archive(draft: Draft, path: Path) -> None:
     front = draft.front
     with ExitStack() as stack:
         stream: IO[bytes] | gzip.GzipFile = stack.enter_context(path.open("wb"))

@@ -32,12 +32,12 @@ def check_signature(front: Front, signing: Signing) -> None:
         return
     if signer(front, signing):
         return
-    claim = f"the key {key_id_of(front)!r}" if key_id_of(front) else "a key"
     if front.name == MANIFEST and _candidates(front, signing):
         raise ModelError("BAD_SIGNATURE", f"{front.name} is not what the trusted key signed")
+    why = f"the bundle is signed, but its key ({_key_id(front) or 'unnamed'!r}) is not trusted"
     if signing.required:
-        raise ModelError("UNTRUSTED_KEY", f"the bundle is signed by {claim} that is not trusted")
-    log.warning("the bundle's signature is unchecked: %s is not among the trusted keys", claim)
+        raise ModelError("UNTRUSTED_KEY", why)
+    log.warning("%s, so the signature is unchecked", why)
 
 
 def signer(front: Front, signing: Signing) -> TrustedKey | None:
@@ -50,7 +50,7 @@ def signer(front: Front, signing: Signing) -> TrustedKey | None:
     return None
 
 
-def key_id_of(front: Front) -> object:
+def _key_id(front: Front) -> object:
     return front.document().get("keyId")
 
 
@@ -65,9 +65,9 @@ def public_key(trusted: TrustedKey) -> Ed25519PublicKey:
             key = serialization.load_der_public_key(raw)
         if isinstance(key, Ed25519PublicKey):
             return key
+    name = f"the trusted key {trusted.key_id!r}" if trusted.key_id else "a key given"
     raise UsageError(
-        "KEY_INVALID",
-        f"{trusted.key_id or 'a key given'} is not an Ed25519 public key in PEM, DER, base64 or hex",
+        "KEY_INVALID", f"{name} is not a public Ed25519 key in PEM, DER, base64 or hex"
     )
 
 
@@ -98,7 +98,7 @@ def generate_key(private: Path, public: Path) -> str:
 def _candidates(front: Front, signing: Signing) -> list[TrustedKey]:
     if front.name != MANIFEST:  # a bundle.json has no place to name its key
         return list(signing.trusted_keys)
-    named = (key_id_of(front), ANY_KEY_ID)
+    named = (_key_id(front), ANY_KEY_ID)
     return [key for key in signing.trusted_keys if key.key_id in named]
 
 
