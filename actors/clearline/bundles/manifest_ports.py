@@ -79,10 +79,7 @@ class Ports:
             name = given or next(iter(self.outputs))
             if name not in self.outputs:
                 raise invalid(f"`familyParams` reads {name!r}, which is not among the `outputs`")
-            shape = self.for_one_item(self.outputs[name])
-            if len(shape) > len(wanted) and isinstance(shape[0], str):
-                shape = (1, *shape[1:])  # a batch axis under another name than the input's
-            if fit(shape, wanted, lengths) is None:
+            if fit(self.for_one_item(self.outputs[name]), wanted, lengths) is None:
                 raise invalid(
                     f"output {name!r} is {_show(self.outputs[name].shape)}, but by"
                     f" `familyParams` and its labels, each image should give {_show(wanted)}"

@@ -35,12 +35,13 @@ def annotate(
     pen = _Pen(image)
     lines: list[tuple[str, Colour]] = []
     if decision:
-        why = "" if decision.rule == "pass" else f"  {decision.rule}"
+        why = "" if decision.rule == "pass" else f" ({decision.rule})"
         lines.append((decision.outcome + why, _VERDICT_COLOURS[decision.outcome]))
     if outputs:
         lines += _draw_findings(pen, outputs, overlay)
-    for row, (text, colour) in enumerate(lines[:_MOST_LINES]):
-        pen.caption((0, row * pen.line_height), text, colour)
+    shown = lines[:_MOST_LINES]
+    for row, (text, colour) in enumerate(shown, -len(shown)):  # at the foot, clear of captions
+        pen.caption((0, image.height + row * pen.line_height), text, colour)
     return image
 
 
@@ -72,15 +73,15 @@ def _draw_findings(
     pen: _Pen, outputs: Outputs, overlay: Overlay | None
 ) -> list[tuple[str, Colour]]:
     """Draws the boxes, and returns the legend."""
-    lines = [(f"{found.label} {found.score:.2f}", _NEUTRAL) for found in outputs.classes]
+    lines = [(f"{found.label}: {found.score:.2f}", _NEUTRAL) for found in outputs.classes]
     for rank, found in reversed(list(enumerate(outputs.detections))):  # the best ends on top
-        text = f"{found.label} {found.score:.2f}" if rank < _MOST_CAPTIONS else ""
+        text = f"{found.label}: {found.score:.2f}" if rank < _MOST_CAPTIONS else ""
         pen.box(found.box, _colour(found.index), text)
     labels = list(overlay.labels if overlay else outputs.segments)
     for label, segment in sorted(outputs.segments.items(), key=lambda pair: -pair[1].pixels):
         if segment.bbox:
             colour = _colour(labels.index(label))
-            lines.append((f"{label} {segment.fraction:.1%}", colour))
+            lines.append((f"{label}: {segment.fraction:.1%}", colour))
             if not overlay:
                 pen.box(segment.bbox, colour)
     if anomaly := outputs.anomaly:

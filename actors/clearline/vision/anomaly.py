@@ -55,5 +55,5 @@ class AnomalyHead(Head):
             mean=float(values.mean()),
             above_threshold_pixels=pixels,
             fraction=pixels / values.size,
-            bbox=placement.box_around(marked.any(axis=1), marked.any(axis=0)),
+            bbox=placement.box_around(marked.max(axis=1), marked.max(axis=0)),
         )

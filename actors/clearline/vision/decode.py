@@ -53,6 +53,7 @@ def decode(data: bytes, *, upright: bool = True, at_least: Size | None = None) -
     kind = _format_of(data)
     try:
         image = _open(data, kind)
+        narrowed = kind in ("PNG", "TIFF") and _has_16_bit_colour(image)
         if kind != "JPEG":
             image.load()  # Pillow turns a TIFF upright here, and finds a PNG's trailing EXIF
         orientation = _orientation(image) if upright else 1
@@ -62,7 +63,9 @@ def decode(data: bytes, *, upright: bool = True, at_least: Size | None = None) -
         image = _in_working_mode(image)
     except (*_DAMAGE, Image.DecompressionBombError) as error:
         raise _refusal(kind, error) from error
-    return Picture(image.transpose(_TURNS[orientation]) if orientation in _TURNS else image, size)
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    return Picture(image, size, narrowed=narrowed)
 
 
 def jpeg_size(data: bytes, *, upright: bool = True) -> Size | None:
@@ -108,7 +111,7 @@ def _select_only_frame(image: Any, kind: str) -> bool:
         return True
     if kind != "TIFF":
         return not getattr(image, "is_animated", False)
-    pages = []
+    pages: list[int] = []
     for part in range(_MOST_TIFF_PARTS):
         try:
             image.seek(part)
@@ -118,6 +121,10 @@ def _select_only_frame(image: Any, kind: str) -> bool:
         if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _TIFF_THUMBNAIL_OR_MASK:
             pages.append(part)
     return False
+
+
+def _has_16_bit_colour(image: Any) -> bool:
+    return image.mode in ("RGB", "RGBA", "CMYK") and ";16" in str(image.tile[0].args)
 
 
 def _orientation(image: Image.Image) -> int:

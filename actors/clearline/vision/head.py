@@ -45,27 +45,26 @@ def fit(shape: Shape, expected: Shape, lengths: dict[str, int]) -> Shape | None:
 
     `lengths` remembers the named axes, which must agree from one output to the next.
     """
-    while len(shape) > len(expected) and shape[0] == 1:
+    while len(shape) > len(expected) and (shape[0] == 1 or isinstance(shape[0], str)):
         shape = shape[1:]
     while len(shape) > len(expected) and shape[-1] == 1:
         shape = shape[:-1]
     if len(shape) != len(expected):
         return None
     for length, wanted in zip(shape, expected, strict=True):
-        if isinstance(length, int):
-            if length != (
-                lengths.setdefault(wanted, length) if isinstance(wanted, str) else wanted
-            ):
-                return None
+        if isinstance(length, str):
+            continue
+        if length != (lengths.setdefault(wanted, length) if isinstance(wanted, str) else wanted):
+            return None
     return shape
 
 
-def activate(values: Array, activation: Activation) -> NDArray[np.float64]:
+def activate(values: Array, activation: Activation) -> Array:
     """In float64. A softmax runs along the last axis."""
-    result = values.astype(np.float64)
+    result: Array = values.astype(np.float64)
     if activation == "sigmoid":
-        return 1 / (1 + np.exp(-np.maximum(result, -700)))
-    if activation == "softmax":
+        result = 1 / (1 + np.exp(-np.maximum(result, -700)))
+    elif activation == "softmax":
         result -= result.max(axis=-1, keepdims=True)
         np.exp(result, out=result)
         result /= result.sum(axis=-1, keepdims=True)

@@ -12,11 +12,12 @@ Size = tuple[int, int]  # width, height
 
 
 class Picture:
-    __slots__ = ("_pixels", "image", "size")
+    __slots__ = ("_pixels", "image", "narrowed", "size")
 
-    def __init__(self, image: Image.Image, size: Size) -> None:
+    def __init__(self, image: Image.Image, size: Size, *, narrowed: bool = False) -> None:
         self.image = image  # RGB, RGBA (whose alpha is never read), L or I;16
         self.size = size  # of the upright source; a reduced decode leaves `image` smaller
+        self.narrowed = narrowed  # it had 16-bit colour, of which only the high bytes were read
         self._pixels: NDArray[Any] | None = None
 
     @classmethod

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from clearline.errors import ModelError
 from clearline.vision.decode import decode, jpeg_size
 from clearline.vision.picture import Picture
 from clearline.vision.placement import Placement, place
@@ -39,6 +40,11 @@ class Preprocessor:
     def tensor(self, picture: Picture) -> tuple[NDArray[Any], Placement]:
         """The tensor, without a batch axis, and where the source lies in it."""
         settings = self._settings
+        if picture.narrowed and settings.significant_bits < 16:
+            message = (
+                "`significantBits` needs 16-bit grey, but the image has 16-bit colour or alpha"
+            )
+            raise ModelError("INPUT_SHAPE_MISMATCH", message)
         placement = place(picture.size, settings.resize)
         image, pad = self._deep(picture.image) if picture.deep else (picture.image, self._pad)
         planes = resample(image, placement, settings.resize)

@@ -52,7 +52,7 @@ def _in_float(image: Image.Image, size: Size, options: RustResizeOptions) -> NDA
     for channel, plane in enumerate(planes):
         source = image if len(planes) == 1 else image.getchannel(channel)
         _convolve(source if source.mode == "F" else source.convert("F"), target, options)
-        plane[:] = target
+        plane[:] = np.asarray(target)
     return planes
 
 

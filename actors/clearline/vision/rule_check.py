@@ -47,8 +47,7 @@ def _follow(node: Any, kinds: Kinds, root: Kind) -> Kinds:
             return _within([root])
         case filters.Filter():
             kinds = _members(kinds, node)
-            for expression in node.expressions:
-                _check_filter(expression, kinds, root)
+            _check_filter(filters.And(node.expressions), kinds, root)
             return kinds
         case iterable.SortedThis() if node.expressions:
             for key, _ in node.expressions:

@@ -10,7 +10,7 @@ from typing import Any
 from jsonpath_ng import jsonpath
 from jsonpath_ng.exceptions import JSONPathError
 from jsonpath_ng.ext import filter as filters
-from jsonpath_ng.ext import parse
+from jsonpath_ng.ext.parser import parse
 
 Step = Callable[[Any], Collection[Any]]  # from a JSON value to the values that it selects
 
@@ -22,6 +22,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+_ALIKE: dict[type, tuple[type, ...]] = {str: (str,), int: (int, float), float: (int, float)}
 
 # Bundles may use spellings such as `&`, which still work, and an operator cannot change a bundle.
 warnings.filterwarnings("ignore", message="V2DEP", category=DeprecationWarning)
@@ -101,16 +102,16 @@ def _test(expression: Any) -> Callable[[Any], bool] | None:
     match expression:
         case filters.Expression(
             target=jsonpath.Child(left=left, right=jsonpath.Fields(fields=[name])),
+            op=str(op),
             value=literal,
-        ) if type(left) is jsonpath.This and type(literal) in (str, int, float):
-            compare = COMPARISONS.get(expression.op)
-            alike = (str,) if isinstance(literal, str) else (int, float)
+        ) if type(left) is jsonpath.This and op in COMPARISONS and type(literal) in _ALIKE:
+            compare, alike = COMPARISONS[op], _ALIKE[type(literal)]
         case _:
             return None
 
     def test(member: Any) -> bool:
-        if compare and type(member) is dict and type(found := member.get(name)) in alike:
+        if type(member) is dict and type(found := member.get(name)) in alike:
             return compare(found, literal)
         return bool(expression.find(member))
 
-    return test if compare else None
+    return test

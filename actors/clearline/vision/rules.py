@@ -109,7 +109,7 @@ def _fault(condition: Condition, where: str) -> str | None:
     if op is None:
         return "a test needs an `op`"
     if op in ("exists", "absent"):
-        return None if value is UNSET or value is None else f"{op} takes no `value`"
+        return None if value in (UNSET, None, True) else f"{op} takes no `value`"
     if value is UNSET or (isinstance(value, float) and not math.isfinite(value)):
         return f"{op} needs a `value`, and a number must be finite"
     return None if op in ("==", "!=") or is_number(value) else f"{op} needs a number, not {value!r}"
