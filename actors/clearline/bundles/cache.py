@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clearline.bundles import archive
-from clearline.bundles.contents import Front, describe, find_manifest, front_at
+from clearline.bundles.contents import Front, describe, find_manifest, front_at, not_found
 from clearline.bundles.layout import MANIFESTS, SIGNATURE, derived_directory
 from clearline.bundles.pack import copy_as_archive, read_draft
 from clearline.bundles.stamps import (
@@ -93,7 +93,7 @@ class BundleCache:
         if not source.is_file() and not source.is_dir():
             if model := self._reuse(entry.digest, entry, signing):
                 return model
-            raise ModelError("BUNDLE_NOT_FOUND", f"there is no file or directory {source}")
+            raise not_found(source)
         if source.is_dir():
             source = find_manifest(source)
         note = self.root / "sources" / _key(source)

@@ -1,5 +1,7 @@
 """What a bundle of either format says that it holds."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,8 +27,9 @@ class Front(NamedTuple):
     def document(self) -> dict[str, object]:
         """The manifest as plain JSON, before its schema is checked."""
         try:
-            return msgspec.json.decode(self.manifest.decode("utf-8-sig"), type=dict[str, object])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            parsed = json.loads(self.manifest.decode("utf-8-sig"), object_pairs_hook=_once_each)
+            return msgspec.convert(parsed, dict[str, object])
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise ModelError("MANIFEST_INVALID", f"{self.name}: {error}") from None
 
     def declared_files(self) -> Mapping[str, str]:
@@ -34,6 +37,7 @@ class Front(NamedTuple):
         if self.name == MANIFEST:
             from clearline.bundles.manifest import parse_manifest
 
+            self.document()  # the schema's decoder would take the last of a repeated key
             files = parse_manifest(self.manifest).files
         else:
             from clearline.bundles.bundle_json import declared_files
@@ -63,6 +67,8 @@ class Front(NamedTuple):
 
 def find_manifest(source: Path) -> Path:
     """The manifest of a bundle that is named by its directory, or by that manifest."""
+    if not source.exists():
+        raise not_found(source)
     candidates = [source / name for name in MANIFESTS] if source.is_dir() else [source]
     for path in candidates:
         if path.name in MANIFESTS and path.is_file():
@@ -70,6 +76,10 @@ def find_manifest(source: Path) -> Path:
     raise ModelError(
         "MANIFEST_MISSING", f"{source} is not a directory with a manifest.json or bundle.json"
     )
+
+
+def not_found(source: Path) -> ModelError:
+    return ModelError("BUNDLE_NOT_FOUND", f"there is no file or directory {source}")
 
 
 def front_at(manifest: Path) -> Front:
@@ -92,3 +102,10 @@ def _read(path: Path) -> bytes:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise ModelError("ARCHIVE_LIMIT", f"{path.name} is larger than 4 MiB")
     return path.read_bytes()
+
+
+def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from clearline.bundles import archive
-from clearline.bundles.contents import Front, find_manifest, front_at
+from clearline.bundles.contents import Front, find_manifest, front_at, not_found
 from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, SIGNATURE
 from clearline.errors import ModelError, UsageError
 from clearline.files import rename_no_replace, sha256_of, sync_directory
@@ -109,9 +109,11 @@ def copy_as_archive(source: Path, target: Path) -> None:
     """Copy an archive, or pack a directory as it is declared."""
     if source.is_dir() or source.name in MANIFESTS:
         _write_archive(read_draft(find_manifest(source)).as_declared(), target)
-    else:
+    elif source.is_file():
         archive.check_size(source.stat().st_size)
         shutil.copyfile(source, target)
+    else:
+        raise not_found(source)
 
 
 def _write_archive(draft: Draft, path: Path) -> None:
