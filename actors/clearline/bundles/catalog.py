@@ -1,10 +1,8 @@
 """An index of bundles at a path or an HTTPS address, and installing from one."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
-from urllib.parse import urljoin
 
 import msgspec
 from msgspec import Meta
@@ -13,7 +11,7 @@ from clearline.bundles.archive import check_size
 from clearline.bundles.cache import temporary_cache
 from clearline.bundles.fetch import Progress, download
 from clearline.bundles.pack import copy_as_archive, publishing
-from clearline.bundles.uris import Location, absolute, check_uri, is_url
+from clearline.bundles.uris import Location, absolute, check_uri
 from clearline.errors import ModelError, UsageError
 from clearline.records import Document
 from clearline.site.config import Digest, ModelEntry, ModelSources, Secret, Signing, Text
@@ -85,13 +83,9 @@ class Catalog(NamedTuple):
         return self.location.scheme == "file" or source.origin == self.location.origin
 
     def _resolve(self, listing: Listing) -> Location:
-        index, uri = self.location, listing.uri
-        if index.scheme == "file":
-            uri = uri if is_url(uri) else os.path.join(os.path.dirname(index.path), uri)
-            return check_uri(uri, self.sources)
-        source = check_uri(uri if is_url(uri) else urljoin(index.url, uri), self.sources)
-        if source.scheme == "file":
-            raise ModelError("CATALOG_INVALID", f"{index} names a file on this machine")
+        source = check_uri(self.location.join(listing.uri), self.sources)
+        if source.scheme == "file" and self.location.scheme != "file":
+            raise ModelError("CATALOG_INVALID", f"{self.location} names a local file")
         return source
 
 

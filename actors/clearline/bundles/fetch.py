@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Annotated, NamedTuple
-from urllib.parse import urljoin
 
 import httpx
 import msgspec
@@ -116,11 +115,9 @@ def _headers(credentials: Credentials) -> dict[str, str]:
 
 def _redirect(current: Location, target: str, sources: ModelSources) -> Location:
     try:
-        location = check_uri(urljoin(current.url, target), sources)
+        location = check_uri(current.join(target), sources)
     except UsageError as error:
         raise ModelError(error.code, f"{current} redirects, and {error.message}") from None
-    except ValueError:
-        raise _failed(current, "it redirects to a malformed address") from None
     if location.scheme != "https":
         raise ModelError("MODEL_URI_SCHEME_NOT_ALLOWED", f"{current} redirects away from HTTPS")
     return location

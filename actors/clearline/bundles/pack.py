@@ -89,6 +89,8 @@ def save(draft: Draft, output: Path, *, replace: bool = False) -> str:
 @contextmanager
 def publishing(output: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yields a path to fill, which then becomes `output` unless another file is there."""
+    if output.is_dir():
+        raise UsageError("OUTPUT_EXISTS", f"{output} is a directory; name the archive to write")
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=output.parent) as scratch:
         partial = Path(scratch, output.name)

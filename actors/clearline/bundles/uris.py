@@ -3,7 +3,7 @@
 import os
 import re
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 from clearline.errors import UsageError
 from clearline.site.config import ModelSources
@@ -18,6 +18,17 @@ class Location(NamedTuple):
     host: str  # with a port other than 443; a bucket; empty for a file
     path: str
     query: str = ""
+
+    def join(self, reference: str) -> str:
+        """The address that a reference found at this one stands for."""
+        if is_url(reference):
+            return reference
+        if self.scheme == "file":
+            return os.path.join(os.path.dirname(self.path), reference)
+        try:
+            return urljoin(self.url, reference)
+        except ValueError:
+            raise UsageError("MODEL_URI_INVALID", "the address has a malformed host") from None
 
     def __str__(self) -> str:
         """Leaves out the query, which may hold a token."""

@@ -88,6 +88,11 @@ def test_a_pack_that_staging_would_refuse_as_a_bomb_is_not_written(draft, tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["draft"]
 
 
+def test_a_directory_is_never_replaced_by_a_pack(draft):
+    with refused("OUTPUT_EXISTS", "is a directory"):
+        pack(draft, draft, replace=True)
+
+
 def test_of_a_bundle_json_directory_only_the_declared_files_are_packed(cache, data, tmp_path):
     digest = pack(data / "espdl", tmp_path / "a.tar")
     files = files_in(tmp_path / "a.tar")
