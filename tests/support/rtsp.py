@@ -83,7 +83,7 @@ class RtspServer:
 def camera(url, codec="h264", pixels=None, rate=30, damage=None):
     """Publishes one picture over and over, until the block ends or the server goes away.
 
-    `damage` maps a frame's number and bytes to the bytes to send.
+    `damage` maps a frame's number and bytes to as many bytes to send.
     """
     pixels = np.full((96, 128, 3), (0, 255, 0), np.uint8) if pixels is None else pixels
     encoder, pixel_format, options = _ENCODERS[codec]

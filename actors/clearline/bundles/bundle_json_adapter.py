@@ -193,7 +193,7 @@ def as_pixels(image: Input) -> NDArray[np.uint8]:
 def as_tensor(name: str, port: TensorPort, value: Input) -> NDArray[Any]:
     """Nothing is cast or reshaped: an array must be what the port takes."""
     if isinstance(value, np.ndarray):
-        if (value.dtype, value.shape) == (port.dtype, port.shape):
+        if value.dtype == np.dtype(port.dtype) and value.shape == port.shape:
             return value
         given = f"{value.dtype} {list(value.shape)}"
     elif len(value) == port.size:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -18,6 +17,7 @@ from clearline.client.adapters import read_input
 from clearline.client.model_bundle import Inference, ModelBundle
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
 from clearline.records import Record
+from clearline.sources.paths import shown
 from clearline.sources.stream_address import is_live
 from clearline.vision.outputs import Decision
 
@@ -145,7 +145,7 @@ class Runner:
             model_id=facts.id,
             model_version=facts.version,
             model_handle=self._model.handle,
-            source=_as_text(sample.source),
+            source=shown(os.fsencode(sample.source)),
             sequence=self._sequence - 1,
             frame=sample.frame,
             result=self._result(inference),
@@ -170,7 +170,8 @@ class Runner:
         from clearline.client.annotation import save_annotated
 
         (picture,) = sample.inputs.values()
-        return _as_text(save_annotated(self._model.model, picture, inference, folder / sample.stem))
+        path = save_annotated(self._model.model, picture, inference, folder / sample.stem)
+        return shown(bytes(path))
 
 
 def _spelled_out(port: TensorPort, data: bytes) -> dict[str, object]:
@@ -209,8 +210,3 @@ def _pictures_in(folder: Path, annotated: Path | None) -> list[Path]:
 
 def _raise(error: OSError) -> None:
     raise error
-
-
-def _as_text(name: str | Path) -> str:
-    """Bytes of a name that are not UTF-8 are percent-encoded."""
-    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", str(name))

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import av
 import av.logging
@@ -46,6 +46,7 @@ class Frame(NamedTuple):
     decode_ms: float
 
 
+_Packet: TypeAlias = "av.Packet[av.VideoStream]"
 _Content = bytes | av.VideoFrame  # a JPEG stays compressed until it is wanted
 
 
@@ -180,7 +181,7 @@ class LiveFrames:
             return str(error.strerror)
         return "it has ended"
 
-    def _contents(self, container: InputContainer) -> Iterator[tuple[av.Packet, _Content | None]]:
+    def _contents(self, container: InputContainer) -> Iterator[tuple[_Packet, _Content | None]]:
         """Each packet, with the picture that it completes if that can be trusted."""
         video = container.streams.video[0]
         video.codec_context.options = {"err_detect": "explode"}  # concealed damage looks real
@@ -197,7 +198,7 @@ class LiveFrames:
             if pictures is None:
                 sound = False
                 self._count_bad_frame()
-            elif sound:
+            elif pictures and sound:
                 self._bad_in_a_row, last_sound = 0, time.monotonic()
                 yield from ((packet, picture) for picture in pictures)
                 continue
@@ -205,7 +206,7 @@ class LiveFrames:
                 raise TimeoutError
             yield packet, None
 
-    def _hold(self, packet: av.Packet, content: _Content | None) -> None:
+    def _hold(self, packet: _Packet, content: _Content | None) -> None:
         now, age, ticks = time.time(), 0.0, packet.pts
         if self._address.is_camera and ticks:
             age, ticks = now - ticks / 1e6, None
@@ -219,10 +220,10 @@ class LiveFrames:
                 self._changed.notify_all()
 
 
-def _decoded(packet: av.Packet) -> list[av.VideoFrame] | None:
+def _decoded(packet: _Packet) -> list[av.VideoFrame] | None:
     """None if the packet is damaged."""
     try:
-        pictures = [frame for frame in packet.decode() if isinstance(frame, av.VideoFrame)]
+        pictures = packet.decode()
     except av.FFmpegError:
         return None
     return None if any(picture.is_corrupt for picture in pictures) else pictures

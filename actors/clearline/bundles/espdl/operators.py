@@ -52,7 +52,8 @@ class Operation:
     def extents(self, *names: str) -> dict[str, tuple[int, ...]]:
         given = {name: self.node.attributes[name] for name in names if name in self.node.attributes}
         for name, sizes in given.items():
-            if not all((name != "pads") <= size <= MAX_EXTENT for size in sizes):
+            least = 0 if name == "pads" else 1
+            if not all(least <= size <= MAX_EXTENT for size in sizes):
                 raise ValueError(f"{name} is out of range")
         return given
 
@@ -73,13 +74,13 @@ def only_exponent(exponents: tuple[int, ...]) -> int:
 
 
 def _affine(op: Operation, *, depthwise: bool = False) -> tuple[NDArray[Any], NDArray[Any], int]:
-    """Weights, bias and lowest output. Scaling by a power of two is exact, so it is folded in,
-    along with the half that makes a floor round."""
+    """Weights, bias and the lowest output."""
     stored = op.constant(1, "int8")
     weights = onnx_order(stored, depthwise=depthwise)
     bias = op.constant(2, "int32").values if op.has_input(2) else np.zeros(len(weights))
     scale = op.scale(op.value().exponent + only_exponent(stored.exponents))
     lowest = 0 if op.choice("activation", "Linear", "Relu") == "Relu" else -128
+    # Scaling by a power of two is exact, so it is folded in with the half that rounds.
     return weights * scale, bias.reshape(len(weights)) * scale + 0.5, lowest
 
 
