@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from clearline.authoring.graphs import GraphBuilder
-from clearline.bundles.facts import CPU, CUDA
+from clearline.authoring.graphs import GraphBuilder, save_graph
+from clearline.authoring.writing import NOT_ANOMALOUS, new_manifest, with_golden
 from clearline.bundles.model import Port
 from clearline.demo.scenes import BISCUIT
-from clearline.files import sha256_of
-from clearline.records import to_pretty_json
+from clearline.vision.family_params import AnomalyParams
+from clearline.vision.preprocess_types import Preprocess, Resize
 
 _IMAGE = Port("image", "float32", ("N", 3, 120, 160))
 _STRANGENESS = Port("strangeness", "float32", ("N", 1, 60, 80))
@@ -19,34 +19,17 @@ _STRANGENESS = Port("strangeness", "float32", ("N", 1, 60, 80))
 def write_demo_bundle(directory: Path) -> Path:
     """A bundle that clears a good rendered tray, and holds one with a foreign object."""
     directory.mkdir(parents=True, exist_ok=True)
-    onnx.save(_graph(), directory / "model.onnx")
-    manifest = {
-        "schemaVersion": 1,
-        "modelId": "trays",
-        "version": "1.0",
-        "files": {"model.onnx": sha256_of(directory / "model.onnx")},
-        "minOnnxRuntime": "1.18",
-        "providersPermitted": [CUDA, CPU],
-        "providerPolicy": "preferListed",
-        "inputs": [_IMAGE._asdict()],
-        "outputs": [_STRANGENESS._asdict()],
-        "dynamicBatch": True,
-        "family": "anomaly",
-        "familyParams": {"source": "mapMax", "threshold": 0.05},
-        "preprocess": {
-            "resize": {"mode": "stretch", "width": 160, "height": 120},
-            "scale": 1 / 255,
-        },
-        "decisionRules": {
-            "pass": {"path": "$.anomaly.anomalous", "op": "==", "value": False},
-            "confidence": "$.anomaly.score",
-            "threshold": "$.anomaly.threshold",
-        },
-        "maxResultItems": 1,
-        "estimatedDeviceMiB": 16,
-        "transformVersion": "1",
-    }
-    (directory / "manifest.json").write_bytes(to_pretty_json(manifest))
+    save_graph(_graph(), directory)
+    manifest = new_manifest(
+        "trays",
+        _IMAGE,
+        [_STRANGENESS],
+        family="anomaly",
+        familyParams=AnomalyParams(threshold=0.05, source="mapMax"),
+        preprocess=Preprocess(Resize("stretch", 160, 120), scale=1 / 255),
+        decisionRules=NOT_ANOMALOUS,
+    )
+    with_golden(directory, manifest)
     return directory
 
 
@@ -61,5 +44,5 @@ def _graph() -> onnx.ModelProto:
     graph = GraphBuilder("trays")
     smooth = graph.add("AveragePool", _IMAGE.name, kernel_shape=[2, 2], strides=[2, 2])
     distances = graph.add("Relu", graph.add("Conv", smooth, away[..., None, None]))
-    graph.add("ReduceMax", distances, axes=[1], output=_STRANGENESS.name)
+    graph.reduce("ReduceMax", distances, 1, _STRANGENESS.name)
     return graph.build([_IMAGE], [_STRANGENESS])
