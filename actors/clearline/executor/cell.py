@@ -107,10 +107,10 @@ def local_cell(cache: Path, **settings: Any) -> Cell:
     """A cell for work without a site: on the first GPU if CUDA really works, else on the CPU."""
     defaults: dict[str, Any] = {"providers": (CUDA, CPU), "threads": len(os.sched_getaffinity(0))}
     chosen = CellSettings(cache=cache, **defaults | settings)
-    return Cell(chosen, 0 if CUDA in chosen.providers and _has_working_gpu() else None)
+    return Cell(chosen, 0 if CUDA in chosen.providers and has_working_gpu() else None)
 
 
-def _has_working_gpu() -> bool:
+def has_working_gpu() -> bool:
     with suppress(ClearlineError):
         Card(0)  # fails at once where there is no driver, before any library is loaded
         return cuda_works()

@@ -1,0 +1,18 @@
+import pytest
+
+from clearline.bundles.facts import CUDA
+from clearline.executor.cell import has_working_gpu
+from tests.support.cells import open_cell
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _needs_gpu():
+    if not has_working_gpu():
+        pytest.skip("no NVIDIA GPU on which ONNX Runtime's CUDA provider works")
+
+
+@pytest.fixture
+def gpu_cell(tmp_path):
+    settings = {"providers": (CUDA,), "required_provider": CUDA, "allow_cpu_only": False}
+    with open_cell(tmp_path, gpu=0, **settings) as cell:
+        yield cell
