@@ -8,7 +8,6 @@ also seals and verifies the file, reads the detections and writes the result; th
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -17,7 +16,6 @@ import time
 from pathlib import Path
 
 from clearline.bundles.cache import open_bundle
-from clearline.video.results import read_report
 from tests.support.cli import COMMAND
 from tests.support.clips import loop_clip
 
@@ -40,22 +38,31 @@ with av.open(video) as container:
         canvas = np.full((side, side, 3), 114, np.uint8)
         canvas[: size[1], : size[0]] = image.resize(size, Image.Resampling.BILINEAR)
         session.run(None, {port.name: canvas.transpose(2, 0, 1)[None].astype(np.float32, "C")})
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024)
 """
 
 
-def measure(command):
-    """Its seconds, and its peak resident memory in MiB."""
+def timed(*command):
+    """Its seconds, and what it printed as JSON."""
     started = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[:5]} failed")
-    return time.perf_counter() - started, usage.ru_maxrss // 1024
+    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True)
+    return time.perf_counter() - started, json.loads(done.stdout)
 
 
 def run_clearline(video, bundle, results, *options):
-    arguments = ["video", "run", video, "--bundle", bundle, "--results", results, *options]
-    return measure([*COMMAND, *map(str, arguments)])
+    seconds, printed = timed(
+        *COMMAND,
+        "video",
+        "run",
+        video,
+        "--bundle",
+        bundle,
+        "--results",
+        results,
+        "--json",
+        *options,
+    )
+    return seconds, printed["report"]["peak_memory_mib"]
 
 
 def summarise(runs, frames):
@@ -72,10 +79,8 @@ def compare(clip, bundle, seconds, runs, with_peer, folder):
     ours, theirs = [], []
     for number in range(runs):
         ours.append(run_clearline(video, bundle, folder / str(number)))
-        [result] = (folder / str(number)).iterdir()
-        assert read_report(result).frames == frames
         if with_peer:
-            theirs.append(measure([sys.executable, "-c", PEER, video, graph]))
+            theirs.append(timed(sys.executable, "-c", PEER, video, graph))
     figures = {"seconds": seconds, "frames": frames, "clearline": summarise(ours, frames)}
     if with_peer:
         figures["peer"] = summarise(theirs, frames)

@@ -89,9 +89,9 @@ def export_rerun(
 @contextmanager
 def _new_file(output: Path) -> Iterator[Path]:
     """Where to write what becomes `output` once it is whole."""
+    if output.exists():
+        raise UsageError("OUTPUT_EXISTS", f"{output} exists; name a new file")
     with workspace(output.absolute()) as work, scratch(work / "staged") as staged:
-        if output.exists():
-            raise UsageError("OUTPUT_EXISTS", f"{output} exists; name a new file")
         yield staged / "export"
         rename_no_replace(staged / "export", output)
 

@@ -82,9 +82,20 @@ def _segmented(answers: Iterable[FrameAnswer]) -> Iterator[FrameLine]:
 
 def _tracked(answers: Iterable[FrameAnswer]) -> Iterator[FrameLine]:
     """Runs over the whole job in order, so that tracks cross the borders between ranges."""
-    tracks = _Tracks()
+    numbers = count(1)
+    classes: dict[int, _Tracks] = {}  # ByteTrack would let a bottle's track pass to a hand
     for line in _detected(answers):
-        yield replace(line, track_ids=tracks.follow(line.detections or [], line.session_seconds))
+        detections = line.detections or []
+        for found in detections:
+            if found.index not in classes:
+                classes[found.index] = _Tracks(numbers)
+        followed = {
+            index: iter(
+                tracks.follow([d for d in detections if d.index == index], line.session_seconds)
+            )
+            for index, tracks in classes.items()
+        }
+        yield replace(line, track_ids=[next(followed[found.index]) for found in detections])
 
 
 def _line(answer: FrameAnswer) -> FrameLine:
@@ -99,19 +110,19 @@ def _outputs(answer: FrameAnswer) -> Outputs:
 
 
 class _Tracks:
-    """ByteTrack, with its random names replaced by numbers so that every run gives the same."""
+    """ByteTrack for one class, its random names replaced by numbers so that runs agree."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: Iterator[int]) -> None:
         from edgefirst.tracker import ByteTrack
 
         self._tracker = ByteTrack(**_BYTE_TRACK)
-        self._numbers: defaultdict[str, int] = defaultdict(count(1).__next__)
+        self._numbers: defaultdict[str, int] = defaultdict(numbers.__next__)
 
     def follow(self, detections: list[Detection], seconds: float) -> list[int | None]:
-        labels = np.array([detection.index for detection in detections], np.uintp)
         scores = np.array([detection.score for detection in detections], np.float32)
         boxes = np.array([detection.box for detection in detections], np.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
+        labels = np.zeros(len(detections), np.uintp)
         found = self._tracker.update(boxes, scores, labels, round(seconds * 1e9))
         numbers = [self._numbers[track.uuid] if track else None for track in found]
         alive = {track.info.uuid for track in self._tracker.get_active_tracks()}

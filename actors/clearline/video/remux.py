@@ -155,6 +155,7 @@ def _encode(path: Path, target: OutputContainer, size: tuple[int, int]) -> Remux
         assert isinstance(encoder, VideoStream)
         encoder.width, encoder.height = size
         encoder.pix_fmt = "yuv444p"  # keeps all the colour, and takes odd sizes
+        untimed = container.format.name == "avi" and stream.has_b_frames
         upright, origin, latest, frames = None, 0, -step, 0
         for frame in container.decode(stream):
             if frame.is_corrupt:
@@ -162,7 +163,8 @@ def _encode(path: Path, target: OutputContainer, size: tuple[int, int]) -> Remux
             if upright is None:
                 upright, origin = Upright(frame), frame.pts or 0
             picture = av.VideoFrame.from_ndarray(upright(frame), format="rgb24")
-            latest = latest + step if frame.pts is None else max(frame.pts - origin, latest + 1)
+            due = latest + step if untimed or frame.pts is None else frame.pts - origin
+            latest = max(due, latest + 1)
             picture.pts, picture.time_base = latest, tick
             picture.duration = step
             target.mux(encoder.encode(picture))

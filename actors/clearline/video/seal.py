@@ -3,10 +3,11 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from clearline.errors import UsageError
+from clearline.errors import InvalidInput, UsageError
 from clearline.files import sha256_of
 from clearline.records import to_json, to_pretty_json
 from clearline.video.contract import (
@@ -22,6 +23,7 @@ from clearline.video.contract import (
 )
 from clearline.video.epoch import Epoch, segment_name
 from clearline.video.fragments import read_boxes, read_samples, read_track
+from clearline.video.pictures import undecodable
 from clearline.video.remux import remux
 from clearline.video.staging import publish, scratch, workspace, write_synced
 
@@ -31,10 +33,12 @@ SOURCE_ID = "main"
 def seal(file: Path, session: Path) -> Path:
     """The same file always gives the same session, wherever it lies and whatever its name."""
     require_file(file)
+    if session.exists() and (session.is_file() or any(session.iterdir())):
+        raise UsageError("OUTPUT_EXISTS", f"{session} exists; name a new or empty directory")
     with workspace(session.absolute()) as work, scratch(work / "staged") as staged:
-        if session.exists():
-            raise UsageError("OUTPUT_EXISTS", f"{session} exists; name a new directory")
         write_session(file, staged)
+        with suppress(FileNotFoundError):
+            session.rmdir()
         publish(staged, session)
     return session
 
@@ -49,7 +53,10 @@ def write_session(file: Path, directory: Path) -> None:
         raise changed(file)
     write_synced(folder / "summary.json", summary)
     entry = CatalogEntry(SOURCE_ID, 1, content_of(summary))
-    Epoch(folder, entry.summary).verify(session_id, 0, entry)
+    try:
+        Epoch(folder, entry.summary).verify(session_id, 0, entry)
+    except InvalidInput as error:
+        raise undecodable(file, error.message.removeprefix(f"{folder}/")) from None
     catalog = Session(
         schema="clearline.session/v1",
         session_id=session_id,

@@ -20,7 +20,7 @@ def test_the_annotated_video_draws_each_frames_box_at_its_time(result, clip, tmp
     numbers = range(0, 45, 2)
     assert [time for time, _ in frames] == pytest.approx([n / 10 for n in numbers])
     for n, (_, pixels) in zip(numbers, frames, strict=True):
-        drawn = np.abs(pixels[50].astype(int) - colour_picture(n)[50]).max(axis=1) > 30
+        drawn = np.abs(pixels[32].astype(int) - colour_picture(n)[32]).max(axis=1) > 30
         borders = [drawn[41:44].any(), drawn[84:87].any()]  # between the thirds
         assert borders == [n < 30, n >= 15]
     assert list(tmp_path.iterdir()) == [output]

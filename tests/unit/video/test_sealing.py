@@ -70,6 +70,7 @@ def test_ranges_of_a_remuxed_file_hold_exactly_its_frames(tmp_path, name, how):
         ("vp8.webm", {"codec": "libvpx", "options": {"deadline": "realtime"}}),
         ("odd.mkv", {"codec": "ffv1", "picture": lambda n: numbered_picture(n, (129, 65))}),
         ("jpeg.mov", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}),
+        ("reordered.avi", {}),
         ("refresh.mp4", {"options": {"x264-params": "intra-refresh=1:keyint=10:scenecut=0"}}),
     ],
 )
@@ -159,6 +160,7 @@ def test_what_is_no_video_is_refused(tmp_path, content):
 
 def test_sealing_overwrites_nothing(tmp_path):
     video = write_clip(tmp_path / "clip.mp4", TIMES[:3])
+    (tmp_path / "session").mkdir()
     session = seal(video, tmp_path / "session")
     with pytest.raises(UsageError, match="OUTPUT_EXISTS"):
         seal(video, session)
