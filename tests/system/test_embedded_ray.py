@@ -201,12 +201,14 @@ def test_an_address_needs_the_right_token(site):
     assert seen == ["TOKEN_REFUSED", "TOKEN_REFUSED", str(site.home)]
 
 
-def test_a_site_that_is_down_or_a_dead_address_is_named(tmp_path):
+def test_a_site_that_is_down_or_a_wrong_address_is_named(site, tmp_path):
+    dashboard = site.ask("instance.dashboard_url").removeprefix("http://")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for place, code in [
             ({"state": tmp_path}, "SITE_NOT_RUNNING"),
             ({"address": f"127.0.0.1:{closed.getsockname()[1]}"}, "SITE_NOT_RUNNING"),
+            ({"address": dashboard}, "another service"),
             ({"address": "head"}, "ADDRESS_INVALID"),
         ]:
             with pytest.raises(ClearlineError, match=code), attach(**place):

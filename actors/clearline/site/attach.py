@@ -1,5 +1,6 @@
 """Finding the Ray that runs a site, and sharing this process's one connection to it."""
 
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from clearline.site.endpoint import RayFolder, find_endpoint, is_running
 __all__ = ["NAMESPACE", "attach", "is_running"]
 
 NAMESPACE = "clearline"
-_CONNECT_TIMEOUT_SECS = 3
+_CONNECT_TIMEOUT_SECS = 5
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"  # the fourth byte of a gRPC server's answer
 
 _lock = threading.Lock()
 _connection = ExitStack()
@@ -65,11 +68,15 @@ def _locate(state: Path | None, address: str | None) -> tuple[str, Path | None]:
 
 
 def _knock(address: str) -> None:
-    """Ray itself would keep trying a dead address for minutes."""
+    """Ray itself would keep trying a dead or wrong address for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise UsageError("ADDRESS_INVALID", f"write the address {address!r} as HOST:PORT")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECS).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECS) as peer:
+            if "RAY_USE_TLS" not in os.environ:
+                peer.sendall(_HTTP2_GREETING)
+                if peer.recv(4096)[3:4] != _HTTP2_SETTINGS:
+                    raise ConnectionError("another service does; Ray's own port is usually 6379")
     except (OSError, UnicodeError) as error:
-        raise ClearlineError("SITE_NOT_RUNNING", f"nothing answers at {address}: {error}") from None
+        raise ClearlineError("SITE_NOT_RUNNING", f"no Ray answers at {address}: {error}") from None

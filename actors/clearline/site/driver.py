@@ -13,7 +13,8 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants, services, worker
-from ray._raylet import AuthenticationTokenLoader
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError, RayError
 
 from clearline.errors import ClearlineError, UsageError
@@ -79,7 +80,7 @@ def _init(address: str, namespace: str, as_owner: bool) -> None:
         ) from None
     except (OSError, RuntimeError, RayError) as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
-        if not services.find_node_ids():
+        if not services.find_node_ids():  # type: ignore[no-untyped-call]
             cause = "this machine is not one of its nodes"
         raise ClearlineError(
             "SITE_NOT_RUNNING", f"cannot join a Ray at {address}: {cause}"
@@ -92,8 +93,8 @@ def _silence(undo: ExitStack, as_owner: bool) -> None:
     undo.callback(logger.setLevel, logger.level)
     _override(undo, worker, "_worker_logs_enabled", False)
     if as_owner:
-        worker.global_worker_stdstream_dispatcher.add_handler(__name__, _relay)
-        undo.callback(worker.global_worker_stdstream_dispatcher.remove_handler, __name__)
+        global_worker_stdstream_dispatcher.add_handler(__name__, _relay)
+        undo.callback(global_worker_stdstream_dispatcher.remove_handler, __name__)
 
 
 def _relay(batch: Mapping[str, Any]) -> None:

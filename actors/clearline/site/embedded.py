@@ -91,9 +91,9 @@ def _head(
     ours, theirs = socket.socketpair()
     with theirs, folder.head_log.open("wb") as log:
         head = subprocess.Popen(
-            [*command, folder.state, json.dumps([num_cpus, num_gpus])],
+            [*command, str(folder.state), json.dumps([num_cpus, num_gpus])],
             env=_LOG_ROTATION | _FRUGAL | inherited | _PRIVATE | token,
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=log,
             stderr=log,
             start_new_session=True,

@@ -12,7 +12,7 @@ from clearline.site.endpoint import Endpoint
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 512 * 2**20  # only images in flight pass through it
 
-_SYSTEM_CONFIG = {
+_SYSTEM_CONFIG: dict[str, Any] = {
     # The monitor kills whichever actor is at hand when a stranger takes the memory.
     "memory_monitor_refresh_ms": 0,
     # Every worker is an actor with a process of its own.

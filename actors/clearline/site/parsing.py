@@ -46,6 +46,8 @@ def _read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise Mistake("SITE_FILE_TOO_LARGE", "", f"larger than {MAX_BYTES >> 20} MiB")
+        if not data.strip():
+            raise _unreadable("the file is empty")
         return data.decode("utf-8-sig")
     except FileNotFoundError:
         raise Mistake("SITE_FILE_MISSING", "", "no such site file") from None

@@ -68,7 +68,9 @@ def _root(key: str, route: Route) -> _Place | None:
         is_mutated = {*actions, completion.on_operational_failure} != {"retainInPlace"}
         place = _place(f"{key}.source.root", source.root, source.node)
         return place._replace(is_spool=True, is_mutated=is_mutated)
-    return source.file_root and _place(f"{key}.source.fileRoot", source.file_root, source.node)
+    if source.file_root:
+        return _place(f"{key}.source.fileRoot", source.file_root, source.node)
+    return None
 
 
 def _targets(key: str, route: Route) -> Iterator[_Place]:

@@ -225,7 +225,7 @@ def alias_bomb(level):
 
 
 UNREADABLE = [
-    ("a.ini", "", "must end in"),
+    ("a.ini", "a", "must end in"),
     ("a.toml", "name = 'a'\nname = 'b'\n", "line 2"),
     ("a.toml", "name = 'é'".encode("cp1252"), "UTF-8"),
     ("a.toml", "a." * 400_000 + "a = 1", "nested"),
@@ -243,7 +243,8 @@ UNREADABLE = [
     ("a.yaml", f"bus: {{password: !{SECRET} }}", "line 1"),
     ("a.yaml", f"bus: {{password: !!int {SECRET} }}", "in quotes"),
     ("a.yaml", "1: 2", "key must be text"),
-    ("a.yaml", "", "expected a table"),
+    ("a.yaml", "[]", "expected a table"),
+    ("a.toml", "\n", "empty"),
 ]
 
 
