@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import unicodedata
+from io import StringIO
 from pathlib import Path
 
 import msgspec
@@ -42,7 +43,9 @@ def parse_labels(text: str, suffix: str) -> tuple[str, ...]:
     elif suffix in (".yaml", ".yml"):
         names = _from_document(_load_yaml(text))
     elif suffix == ".csv":
-        names = _from_lines([",".join(row) for row in csv.reader(text.strip().split("\n"))])
+        names = _from_lines(
+            [_from_row(*row) for row in enumerate(csv.reader(StringIO(text.strip())))]
+        )
     else:
         names = _from_lines(text.strip().split("\n"))
     if not names:
@@ -51,7 +54,7 @@ def parse_labels(text: str, suffix: str) -> tuple[str, ...]:
     for index, label in enumerate(labels):
         if not label:
             raise ValueError(f"class {index} has no name; give one name a line, and no gaps")
-        if not label.isprintable():
+        if any(unicodedata.category(character) in ("Cc", "Cs") for character in label):
             raise ValueError(f"the name of class {index}, {label!r}, has an invisible character")
     return labels
 
@@ -62,6 +65,13 @@ def _from_lines(lines: list[str]) -> list[str]:
     if all(numbered):
         return [match.string[match.end() :] for match in numbered if match]
     return lines
+
+
+def _from_row(index: int, row: list[str]) -> str:
+    cells = [cell for cell in row if cell.strip()]
+    if len(cells) > 1 and [cell.strip() for cell in cells[:-1]] != [str(index)]:
+        raise ValueError(f"row {index + 1} is {row}; give a name, or its index from 0 and a name")
+    return cells[-1] if cells else ""
 
 
 def _load_yaml(text: str) -> object:

@@ -1,5 +1,6 @@
 """A smaller, lossy copy of a bundle, with a measure of what it lost."""
 
+import logging
 import shutil
 import tempfile
 from collections import Counter
@@ -30,6 +31,8 @@ from clearline.records import Record
 from clearline.results import Failure
 from clearline.site.config import ModelEntry
 from clearline.vision.outputs import Outputs
+
+log = logging.getLogger(__name__)
 
 Precision = Literal["int8", "fp16"]
 
@@ -153,6 +156,8 @@ def _answer(cell: Cell, model: Model, data: bytes) -> Answer:
 
 
 def _loss(pairs: dict[Path, _Pair]) -> Loss:
+    if all(before.decision.passed for before, _ in pairs.values()):
+        log.warning("Every held-out image passes, so nothing shows that a bad one still fails.")
     # By `passed`, not the outcome, which rules still in draft make HOLD either way.
     changed = {
         path: after.decision.passed

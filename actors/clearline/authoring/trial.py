@@ -25,7 +25,8 @@ class Trial:
         with refusing("GRAPH_INVALID", "the graph does not load"):
             self._runtime = ort.InferenceSession(graph, options, [CPU])
         self.inputs = [_port(port) for port in self._runtime.get_inputs()]
-        self.outputs = {port.name: _port(port) for port in self._runtime.get_outputs()}
+        tensors = (port for port in self._runtime.get_outputs() if port.type.startswith("tensor"))
+        self.outputs = {port.name: _port(port) for port in tensors}
 
     def run(self, tensor: NDArray[np.generic]) -> Tensors:
         """The first input is `tensor`, repeated to fill a fixed batch."""
@@ -33,7 +34,8 @@ class Trial:
         if tensor.ndim == 4 and isinstance(batch, int):
             tensor = tensor.repeat(batch, axis=0)
         with refusing("GRAPH_REFUSED", f"the graph does not run on {list(tensor.shape)}"):
-            return dict(zip(self.outputs, self._runtime.run(None, {name: tensor}), strict=True))
+            arrays = self._runtime.run(list(self.outputs), {name: tensor})
+            return dict(zip(self.outputs, arrays, strict=True))
 
 
 def colour_card(size: Size | None) -> NDArray[np.uint8]:

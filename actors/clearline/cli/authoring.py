@@ -32,7 +32,7 @@ def init(
     preset: Annotated[PresetName, typer.Option(help="The kind of export.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The new directory.")],
     labels: Annotated[
-        str | None, typer.Option(help="A text, YAML or JSON file; or coco, coco90 or voc.")
+        str | None, typer.Option(help="A text, CSV, YAML or JSON file; or coco, coco90 or voc.")
     ] = None,
     size: Annotated[
         str | None, typer.Option(help="640 or 640x480, if the graph takes any.")
