@@ -40,7 +40,7 @@ def fault():
     assert cuda.cuCtxSynchronize() != 0
 
 cache, digest = pathlib.Path(sys.argv[1]), sys.argv[2]
-cell = local_cell(cache)
+cell = local_cell()
 cell.load(BundleCache(cache).open(digest)).result()
 items = [Work({"input": np.zeros((8, 8, 3), np.uint8)})]
 [before] = cell.submit(digest, items).result()

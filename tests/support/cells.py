@@ -14,7 +14,7 @@ from tests.support.pictures import picture
 
 
 def open_cell(directory, gpu=None, **settings):
-    return Cell(CellSettings(cache=directory / "cache", **{"threads": 2} | settings), gpu)
+    return Cell(CellSettings(**{"threads": 2} | settings), gpu)
 
 
 def staged(bundle):

@@ -36,7 +36,7 @@ def recipe_bundle(name, data):
 
 def answers(bundle, images):
     """A cell's answer to each encoded image, from a bundle staged as a site would stage it."""
-    with temporary_cache() as cache, local_cell(cache.root) as cell:
+    with temporary_cache() as cache, local_cell() as cell:
         model = cache.stage(ModelEntry(id="model", uri=str(bundle)))
         cell.load(model).result()
         work = [Work({model.facts.image_input: image}) for image in images]

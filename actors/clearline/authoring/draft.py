@@ -156,5 +156,5 @@ def _rules(params: FamilyParams) -> DecisionRules:
 def _batches(directory: Path) -> bool:
     """Whether distinct inputs get the same answers together as alone."""
     model = describe(directory, "draft")
-    session = Session(model, CellSettings(cache=directory, threads=1), None)
+    session = Session(model, CellSettings(threads=1), None)
     return Probes(model, session).agree_together(session)

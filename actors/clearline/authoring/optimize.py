@@ -130,7 +130,7 @@ def _convert(
 
 
 def _compare(original: Model, directory: Path, examples: Examples) -> tuple[Loss, Speed]:
-    with temporary_cache() as cache, local_cell(cache.root) as cell:
+    with temporary_cache() as cache, local_cell() as cell:
         models = original, cache.stage(ModelEntry(id="optimized", uri=str(directory)))
         for model in models:
             cell.load(model).result()

@@ -115,7 +115,7 @@ def lists_boxes(decode: object) -> bool:
 
 def with_measured_memory(directory: Path, manifest: Manifest) -> Manifest:
     """Stages and loads the bundle as a site would, so that one that cannot serve is refused."""
-    with temporary_cache() as cache, local_cell(cache.root) as cell:
+    with temporary_cache() as cache, local_cell() as cell:
         model = cache.stage(ModelEntry(id="draft", uri=str(directory.absolute())))
         loaded = cell.load(model).result()
         gpu = cell.device.gpu

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Literal, Protocol
 
-from clearline.bundles.cache import open_bundle, user_cache
+from clearline.bundles.cache import open_bundle
 from clearline.bundles.model import Model
 from clearline.errors import ClearlineError
 from clearline.executor.cell import local_cell
@@ -42,7 +42,7 @@ class LocalHost:
 
     def __init__(self, mode: Mode = "auto") -> None:
         threads = {"single": 1, "dual": 2, "auto": min(4, len(os.sched_getaffinity(0)))}[mode]
-        self._cell = local_cell(user_cache().root, threads_per_run=threads)
+        self._cell = local_cell(threads_per_run=threads)
         self._stager = ThreadPoolExecutor(thread_name_prefix="stage")
         self._lock = threading.Lock()
         self._models: dict[int, Model] = {}

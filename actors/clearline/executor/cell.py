@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 from clearline.bundles.facts import CPU, CUDA
@@ -103,10 +102,10 @@ class Cell:
         future.set_result(resident.loaded)
 
 
-def local_cell(cache: Path, **settings: Any) -> Cell:
+def local_cell(**settings: Any) -> Cell:
     """A cell for work without a site: on the first GPU if CUDA really works, else on the CPU."""
     defaults: dict[str, Any] = {"providers": (CUDA, CPU), "threads": len(os.sched_getaffinity(0))}
-    chosen = CellSettings(cache=cache, **defaults | settings)
+    chosen = CellSettings(**defaults | settings)
     return Cell(chosen, 0 if CUDA in chosen.providers and has_working_gpu() else None)
 
 

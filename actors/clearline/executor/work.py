@@ -1,7 +1,6 @@
 """What a cell is given and what it answers. Importing this loads no array library."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from clearline.bundles.facts import CPU, Provider
@@ -12,7 +11,6 @@ from clearline.vision.rule_types import DecisionRules
 
 
 class CellSettings(Record, frozen=True, kw_only=True):
-    cache: Path  # the model cache; optimised graphs and warmup receipts go below it
     providers: tuple[Provider, ...] = (CPU,)
     required_provider: Provider | None = None
     allow_cpu_only: bool = True

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from threading import Event
 from typing import Protocol
 
-from clearline.bundles.cache import user_cache
 from clearline.bundles.model import Model
 from clearline.executor.work import Loaded
 from clearline.video.ranges import RangeResult, VideoRange, run_range
@@ -41,7 +40,7 @@ class LocalRunner:
         from clearline.executor.cell import local_cell  # a repeated run never loads the runtime
 
         self._facts = model.facts
-        self._cell = self._resources.enter_context(local_cell(user_cache().root))
+        self._cell = self._resources.enter_context(local_cell())
         self._threads = self._resources.enter_context(ThreadPoolExecutor(self.capacity, "video"))
         return self._cell.load(model).result()
 

@@ -45,6 +45,8 @@ def place(source: Size, resize: Resize) -> Placement:
         if resize.short_side:
             scale = resize.short_side / min(source)
         extent = (width * scale, height * scale)
+        if side := resize.short_side:  # rounded down, as such models were evaluated
+            extent = (width * side // min(source), height * side // min(source))
     drawn = (max(round(extent[0]), 1), max(round(extent[1]), 1))
     # Halving toward zero leaves an odd pixel, padded or cropped, at the right and the bottom.
     offset = (int((canvas_width - drawn[0]) / 2), int((canvas_height - drawn[1]) / 2))

@@ -69,7 +69,7 @@ def test_rules_see_the_detections_that_limit_cuts(data, tmp_path):
         {"input": (folder / "pedestrian.jpg").read_bytes()}, rules=at_most_two, detailed=True
     )
 
-    with local_cell(tmp_path / "cell") as cell:
+    with local_cell() as cell:
         cell.load(model).result()
         (answer,) = cell.submit(model.facts.digest, [work]).result()
 

@@ -37,7 +37,7 @@ def flat_work(values):
 
 
 def batcher_for(model, *, pad):
-    session = Session(model, CellSettings(cache=model.directory, threads=1), None)
+    session = Session(model, CellSettings(threads=1), None)
     return Batcher(session, signature_of(flat(0)), 32, pad=pad)
 
 

@@ -173,7 +173,7 @@ def test_threads_per_run_share_the_cores(tmp_path, colour):
 
 def test_a_local_cell_falls_back_to_the_cpu_in_silence(tmp_path, colour, monkeypatch, capfd):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with local_cell(tmp_path) as cell:
+    with local_cell() as cell:
         assert cell.device.gpu is None
         assert cell.load(colour).result().providers == ("CPUExecutionProvider",)
     assert capfd.readouterr() == ("", "")

@@ -96,8 +96,8 @@ def test_processes_that_race_optimise_once(tmp_path, heavy):
         "import pathlib, sys\n"
         "from clearline.bundles.cache import BundleCache\n"
         "from clearline.executor.cell import local_cell\n"
-        "with local_cell(root := pathlib.Path(sys.argv[1]), providers=(sys.argv[3],)) as cell:\n"
-        "    print(cell.load(BundleCache(root).open(sys.argv[2])).result().first_load)"
+        "with local_cell(providers=(sys.argv[3],)) as cell:\n"
+        "    print(cell.load(BundleCache(pathlib.Path(sys.argv[1])).open(sys.argv[2])).result().first_load)"
     )
     command = [sys.executable, "-c", code, tmp_path / "cache", heavy.facts.digest, CPU]
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
@@ -208,7 +208,7 @@ def test_the_provider_policy(colour, assigned, site, policy, listed, code):
         colour.facts, provider_policy=policy, providers_permitted=listed
     )
     try:
-        check_providers(assigned, facts, CellSettings(cache=colour.directory, threads=1, **site))
+        check_providers(assigned, facts, CellSettings(threads=1, **site))
     except ModelError as error:
         assert error.code == code
     else:
