@@ -12,6 +12,10 @@ from pathlib import Path
 
 AnyPath = str | bytes | Path
 
+_NETWORK_FILESYSTEMS = (
+    *("nfs", "cifs", "smb", "9p", "afs", "ceph", "lustre"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.s3fs", "fuse.rclone", "fuse.gcsfuse"),
+)
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
@@ -55,6 +59,15 @@ def rename_no_replace(source: AnyPath, target: AnyPath) -> None:
     # NFS lacks the flag, and a link is exclusive too.
     os.link(old, new, follow_symlinks=False)
     os.unlink(old)
+
+
+def is_on_network_share(path: AnyPath) -> bool:
+    import psutil
+
+    real = Path(os.fsdecode(path)).resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILESYSTEMS)
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from clearline.executor.work import Device, Loaded, Memory, Outcome
 from clearline.records import Record
-from clearline.results import Failure, ResultSource
+from clearline.results import Failure, ResultSource, SourceKind
 from clearline.site.config import Action, Route
 from clearline.vision.rule_types import DecisionRules
 
@@ -18,6 +20,9 @@ class Capture(Record, frozen=True):
     camera_id: str | None = None
     correlation_id: str | None = None
     captured_at_ms: int | None = None
+
+    def source(self, kind: SourceKind, relative_path: str, size: int, sha256: str) -> ResultSource:
+        return ResultSource(kind, relative_path, size, sha256, *astuple(self))
 
 
 class Claim(Record, frozen=True):
@@ -50,6 +55,7 @@ class Order(Record, frozen=True):
     source: ResultSource
     evidence: bytes | None
     action: Action | None
+    look_again: bool  # the job never saw its file, so whatever is there now is still to be judged
 
 
 class Settle(Record, frozen=True):
@@ -77,6 +83,7 @@ class Admission(Record, frozen=True):
 class Refusal(Record, frozen=True):
     relative_path: str
     reason: str
+    detail: str
 
 
 class Admit(Record, frozen=True):
@@ -94,10 +101,9 @@ class RootHealth(Record, frozen=True):
     inode: int | None
     unreachable: str | None  # why it cannot be read
     unwritable: str | None  # why files cannot be completed
-    unadmitted: int  # files seen that will be admitted with no further help
-    walked: bool  # a whole walk has ended since intake opened
-    walks: int
-    nudges: int
+    searching: bool = False  # it may yet admit something with no further input
+    walks: int = 0
+    nudges: int = 0
 
 
 class Settled(Record, frozen=True):
@@ -124,15 +130,20 @@ class RouteWork(Record, frozen=True):
 
 
 class Dispatch(Record, frozen=True):
-    incarnation: str
+    started: int  # of the process that it is meant for
     digest: str
     parts: list[RouteWork]
 
 
 class Load(Record, frozen=True):
-    incarnation: str
+    started: int
     digest: str
     evict: list[str]
+
+
+class Unload(Record, frozen=True):
+    started: int
+    digest: str
 
 
 # From an executor
@@ -140,7 +151,7 @@ class Load(Record, frozen=True):
 
 class Hello(Record, frozen=True):
     cell: str
-    incarnation: str  # new with each process, so that no reply outlives a restart
+    started: int  # when this process did, by its node's monotonic clock; it names the process
     ordinal: str | None  # of its GPU on its node
     device: Device
     memory: Memory

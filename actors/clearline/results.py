@@ -61,6 +61,9 @@ class Failure(Record, frozen=True):
     message: str
     class_: FailureClass
 
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
 
 class Result(Record, frozen=True, kw_only=True):
     schema_version: str

@@ -38,3 +38,6 @@ SETTLING = (
 )
 UNFINISHED = UNDECIDED + SETTLING
 LEFT_BY_FAULT = (State.PROCESSING_EXHAUSTED, State.BLOCKED_CONFIGURATION, State.RETAINED_FAILED)
+
+# Error codes of a job that never saw its image, and so says nothing about it.
+UNSEEN_INPUT = ("INPUT_CHANGED", "INPUT_MISSING")

@@ -7,6 +7,7 @@ from msgspec import field
 from clearline.records import Record
 from clearline.results import Result, SourceKind
 from clearline.states import State
+from clearline.vision.outputs import Decision
 
 Severity = Literal["critical", "warning", "info", "debug"]
 
@@ -58,6 +59,9 @@ class ModelName(Record, frozen=True):
     id: str
     version: str
     digest: str
+
+    def answers_to(self, name: str | None) -> bool:
+        return name in (None, self.id, f"{self.id}@{self.version}", self.digest)
 
 
 class JobView(Record, frozen=True):
@@ -201,3 +205,27 @@ class Evicted(Record, frozen=True):
     digest: str
     cells: list[str]
     reason: str
+
+
+class RolledBack(Record, frozen=True):
+    routes: dict[str, ModelName]  # what each serves now
+
+
+class Progress(Record, frozen=True):
+    decided: int  # since the site started
+    undecided: int
+    idle: bool  # nothing more will happen without new input or an operator
+    outcomes: dict[str, int]  # once idle
+    left: list[str]  # once idle: what an operational reason has left undone
+
+
+class Replayed(Record, frozen=True):
+    """One past image, as it was decided and as another model would decide it."""
+
+    cursor: int
+    inference_id: str
+    relative_path: str
+    before: Decision
+    after: Decision | None  # None if it could not be run
+    changed: bool
+    skipped: str | None  # why not

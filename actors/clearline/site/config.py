@@ -187,6 +187,17 @@ class Completion(CompletionDefaults, frozen=True):
     archive_dir: Path | None = None  # where `archive` moves an image, under its relative path
     failed_dir: Path | None = None  # likewise for `quarantine`; unset, the image stays
 
+    @property
+    def mutates(self) -> bool:
+        actions = (self.on_success, self.on_invalid_input, self.on_operational_failure)
+        return any(action == "delete" or self.directory_for(action) for action in actions)
+
+    def directory_for(self, action: Action | None) -> Path | None:
+        """Where the action moves an image, if it does."""
+        if action == "archive":
+            return self.archive_dir
+        return self.failed_dir if action == "quarantine" else None
+
 
 class DecisionSignal(Document, frozen=True):
     id: Text  # the topic below `data/`
@@ -210,6 +221,26 @@ class Route(Document, frozen=True):
     reprocess_existing_on_model_change: bool = False  # judge files kept in place again
     outputs: RouteOutputs = RouteOutputs()
     completion: Completion = Completion()
+
+    @property
+    def root(self) -> Path:
+        """Where its jobs' files are."""
+        root = (
+            self.source.root if isinstance(self.source, SpoolSource) else self.source.inline_staging
+        )
+        assert root
+        return root
+
+    @property
+    def readiness(self) -> Readiness | None:
+        return self.source.readiness if isinstance(self.source, SpoolSource) else None
+
+    @property
+    def marker_suffix(self) -> bytes | None:
+        readiness = self.readiness
+        return (
+            readiness.marker_suffix.encode() if readiness and readiness.mode == "marker" else None
+        )
 
 
 class Bus(Document, frozen=True):

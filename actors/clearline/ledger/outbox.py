@@ -1,0 +1,56 @@
+"""Results that the broker has yet to confirm."""
+
+from collections.abc import Iterable, Sequence
+
+from clearline.bus.port import Outgoing
+from clearline.ledger import jobs
+from clearline.ledger.database import Database, listed
+from clearline.ledger.jobs import Job
+
+_THESE = "IN (SELECT value FROM json_each(?))"
+
+
+def pending(db: Database, most: int) -> list[Outgoing]:
+    rows = db.execute(
+        """SELECT outbox.job, inference_id, route, at_ms, topic, payload FROM outbox
+        CROSS JOIN jobs ON jobs.id = outbox.job
+        JOIN results ON results.id = jobs.result
+        JOIN generations ON generations.id = jobs.generation
+        WHERE state = 'PUBLISH_PENDING' ORDER BY outbox.job LIMIT ?""",
+        (most,),
+    )
+    return [Outgoing(*row) for row in rows]
+
+
+def size(db: Database) -> tuple[int, int]:
+    """Rows and bytes."""
+    query = "SELECT count(*), coalesce(sum(length(payload)), 0) FROM outbox"
+    rows, size = db.execute(query).fetchone()
+    return rows, size
+
+
+def confirm(db: Database, confirmed: Sequence[int]) -> None:
+    these = (listed(confirmed),)
+    update = f"""UPDATE jobs SET state = 'CLEANUP_PENDING'
+        WHERE id {_THESE} AND +state = 'PUBLISH_PENDING'"""
+    db.execute(update, these)
+    db.execute(f"DELETE FROM outbox WHERE job {_THESE}", these)
+
+
+def count_attempt(
+    db: Database, attempted: Sequence[int], most: int, error: str, now: int
+) -> list[Job]:
+    """The jobs for which it was the last."""
+    update = f"UPDATE outbox SET attempts = attempts + 1 WHERE job {_THESE} RETURNING job, attempts"
+    spent = [job for job, attempts in db.execute(update, (listed(attempted),)) if attempts >= most]
+    for job in spent:
+        update = "UPDATE jobs SET state = 'PUBLISH_EXHAUSTED', last_error = ? WHERE id = ?"
+        db.execute(update, (error, job))
+        jobs.note_incident(db, job, now, f"publication given up: {error}")
+    return jobs.numbered(db, spent)
+
+
+def revive(db: Database, exhausted: Iterable[Job]) -> None:
+    these = (listed(job.id for job in exhausted),)
+    db.execute(f"UPDATE jobs SET state = 'PUBLISH_PENDING' WHERE id {_THESE}", these)
+    db.execute(f"UPDATE outbox SET attempts = 0 WHERE job {_THESE}", these)
