@@ -10,8 +10,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def actor_options() -> dict[str, Any]:
-    """For every actor: it waits for no CPU slot, and Ray keeps no record of each call."""
-    return {"num_cpus": 0, "enable_task_events": False}
+    """An actor waits for no CPU slot or call slot, always restarts, and keeps no call records."""
+    return {
+        "num_cpus": 0,
+        "max_concurrency": 100_000,
+        "max_restarts": -1,
+        "enable_task_events": False,
+    }
 
 
 def die_with_parent() -> None:

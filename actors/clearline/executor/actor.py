@@ -1,0 +1,115 @@
+"""The executor actor: a cell that Ray can call, and restart."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+
+from clearline.bundles.cache import BundleCache
+from clearline.errors import ClearlineError
+from clearline.executor.delivery import open_model
+from clearline.executor.failures import classify
+from clearline.executor.work import CellSettings, Loaded, Outcome, Work
+from clearline.messages import Dispatch, Hello, Load, LoadOutcome, Outcomes, RouteWork, Unload
+from clearline.results import Failure
+from clearline.sources.reading import ROOT_UNREACHABLE, Reader
+from clearline.supervised import become_actor, crash
+from clearline.transport import Handle, call
+
+
+class Executor:
+    def __init__(
+        self,
+        name: str,
+        cell: str,
+        scheduler: Handle,
+        settings: CellSettings,
+        cache: Path,
+        root_timeout_secs: float,
+    ) -> None:
+        become_actor()
+        # Only here, because the scheduler imports this module and must not load the runtime.
+        from clearline.executor.cell import Cell
+
+        self._name = name
+        self._id = cell
+        self._scheduler = scheduler
+        self._started = time.monotonic_ns()
+        self._ordinal = next(map(str, ray.get_gpu_ids()), None)
+        self._cell = Cell(settings, None if self._ordinal is None else 0)
+        self._cache = BundleCache(cache)
+        self._reader = Reader(root_timeout_secs)
+        self._image_inputs: dict[str, str] = {}
+        self._sources: dict[str, Handle] = {}
+        scheduler.hello.remote(self._hello())
+
+    def __repr__(self) -> str:
+        return self._name
+
+    async def hello(self) -> Hello:
+        return self._hello()
+
+    async def load(self, message: Load) -> LoadOutcome:
+        self._require_current(message.started)
+        for victim in message.evict:
+            self._cell.unload(victim)
+        outcome: Loaded | Failure
+        try:
+            model = await open_model(self._cache, message.digest, self._scheduler)
+            self._image_inputs[message.digest] = model.facts.image_input or ""
+            outcome = await asyncio.wrap_future(self._cell.load(model))
+        except (ClearlineError, OSError) as error:
+            outcome = classify(error)
+        self._end_if_contaminated([outcome])
+        return LoadOutcome(outcome, self._cell.memory())
+
+    async def unload(self, message: Unload) -> Outcomes:
+        self._require_current(message.started)
+        self._cell.unload(message.digest)
+        return Outcomes([], self._cell.memory())
+
+    async def run(self, message: Dispatch) -> Outcomes:
+        self._require_current(message.started)
+        parts = await asyncio.gather(*(self._run_part(message.digest, p) for p in message.parts))
+        return Outcomes([outcome for part in parts for outcome in part], self._cell.memory())
+
+    async def _run_part(self, digest: str, part: RouteWork) -> list[Outcome]:
+        contents, port = await self._read(part), self._image_inputs.get(digest, "")
+        items = [
+            Work({port: data}, file.sha256, part.rules)
+            for file, data in zip(part.files, contents, strict=True)
+            if isinstance(data, bytes)
+        ]
+        outcomes = await asyncio.wrap_future(self._cell.submit(digest, items))
+        self._end_if_contaminated(outcomes)
+        answers = iter(outcomes)
+        return [next(answers) if isinstance(data, bytes) else data for data in contents]
+
+    async def _read(self, part: RouteWork) -> list[bytes | Failure]:
+        if not part.source:
+            return await self._reader.read(part.root, part.files)
+        try:
+            if part.source not in self._sources:
+                self._sources[part.source] = await asyncio.to_thread(ray.get_actor, part.source)
+            return list(await call(self._sources[part.source], "read", part.root, part.files))
+        except (RayError, ValueError):
+            self._sources.pop(part.source, None)
+            return [Failure(ROOT_UNREACHABLE, "its source does not answer", "transient")] * len(
+                part.files
+            )
+
+    def _hello(self) -> Hello:
+        return Hello(self._id, self._started, self._ordinal, self._cell.device, self._cell.memory())
+
+    def _require_current(self, started: int) -> None:
+        if started != self._started:
+            raise ClearlineError("CELL_RESTARTED", "its process ended")
+
+    @staticmethod
+    def _end_if_contaminated(outcomes: Iterable[object]) -> None:
+        for outcome in outcomes:
+            if isinstance(outcome, Failure) and outcome.class_ == "contaminating":
+                crash(f"the device can no longer be trusted: {outcome.message}")

@@ -1,0 +1,115 @@
+"""The scheduler actor: a shell that Ray can call, and restart."""
+
+import inspect
+import random
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from msgspec.structs import replace
+
+from clearline.errors import ClearlineError
+from clearline.files import locked
+from clearline.ledger import intake, jobs, notes, results
+from clearline.ledger.database import open_ledger
+from clearline.ledger.generations import Generations
+from clearline.messages import Admit, Hello
+from clearline.scheduler.cluster import RayCluster
+from clearline.scheduler.commits import Commits
+from clearline.scheduler.context import Context
+from clearline.scheduler.events import Events
+from clearline.scheduler.launch_record import Launch
+from clearline.scheduler.metrics import export_metrics
+from clearline.scheduler.scheduler import Scheduler
+from clearline.scheduler.verbs import Verbs
+from clearline.site.endpoint import record_cluster
+from clearline.supervised import become_actor
+from clearline.views import Event
+
+_LOCK_TRIES = 50
+
+
+class SchedulerActor:
+    def __init__(self, name: str, launch: Launch) -> None:
+        become_actor()
+        self._name = name
+        self._resources = ExitStack()
+        self._refusal: ClearlineError | None = None
+        try:
+            self._start(launch)
+        except ClearlineError as error:
+            self._refusal = error  # for whoever launched the site to hear
+
+    def __repr__(self) -> str:
+        return self._name
+
+    async def verb(self, name: str, *arguments: object) -> Any:
+        if self._refusal:
+            raise self._refusal
+        answer = getattr(self._verbs, name)(*arguments)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    async def hello(self, hello: Hello) -> None:
+        self._site.fleet.greet(hello)
+
+    async def source_started(self, source: str) -> None:
+        self._site.sources.started(source)
+
+    async def admit(self, message: Admit) -> list[str | None]:
+        return await self._site.intake.admit(message)
+
+    async def known_files(self, route: str) -> list[tuple[bytes, str, str, str | None]]:
+        return intake.known_files(self._db, route)
+
+    async def knows_evidence(self, inference_id: str, sha256: str) -> bool:
+        return results.knows_evidence(self._db, inference_id, sha256)
+
+    async def shared_paths(self, route: str) -> list[bytes]:
+        return jobs.shared_paths(self._db, self._site.context.generations.numbers(route))
+
+    def _start(self, launch: Launch) -> None:
+        ledger = launch.config.paths.ledger
+        self._own(launch)
+        self._db = db = open_ledger(ledger)
+        earlier = notes.read(db, "launch", Launch)
+        resumed = earlier is not None and earlier.id == launch.id
+        launch = (
+            earlier
+            if earlier and resumed
+            else replace(launch, after_result=results.newest_cursor(db))
+        )
+        record_cluster(launch.config.paths.state, launch.address)
+        epoch = (notes.read(db, "epoch", int) or 0) + 1
+        commits = Commits(db)
+        commits.submit(lambda: notes.write(db, "launch", launch))
+        commits.submit(lambda: notes.write(db, "epoch", epoch))
+        context = Context(
+            *(launch, epoch, db, Generations(db), commits, Events(self._notify)),
+            *(RayCluster(launch.config.name, epoch), time.time, time.monotonic, random.Random()),
+        )
+        self._site = Scheduler(context)
+        self._verbs = Verbs(self._site)
+        export_metrics(self._site)
+        self._verbs.open(resumed=resumed)
+
+    def _own(self, launch: Launch) -> None:
+        """One scheduler for a ledger. The one before may take a moment to die."""
+        ledger = launch.config.paths.ledger
+        try:
+            ledger.parent.mkdir(parents=True, exist_ok=True)
+            for _ in range(_LOCK_TRIES):
+                try:
+                    return self._resources.enter_context(
+                        locked(ledger.with_suffix(".lock"), wait=False)
+                    )
+                except BlockingIOError:
+                    time.sleep(0.05)
+        except OSError as error:
+            raise ClearlineError(
+                "LEDGER_UNUSABLE", f"cannot use {ledger.parent}: {error.strerror}"
+            ) from None
+        raise ClearlineError("STATE_LOCKED", f"another site is using {ledger}")
+
+    def _notify(self, event: Event) -> None:
+        if bus := self._site.context.bus:
+            bus.notify(event)

@@ -1,0 +1,157 @@
+"""Carrying out the planner's actions, and learning from what the cells answer."""
+
+import itertools
+from collections.abc import Awaitable
+from functools import partial
+
+from clearline.executor.failures import OUT_OF_MEMORY
+from clearline.executor.work import Answer
+from clearline.ledger import edges, jobs
+from clearline.ledger.jobs import Job
+from clearline.messages import Dispatch, FileWork, Outcomes, RouteWork
+from clearline.results import Failure
+from clearline.scheduler.blame import RUNS_ALONE, Blame
+from clearline.scheduler.conclusions import Conclusions, Flight
+from clearline.scheduler.context import Context
+from clearline.scheduler.fleet import CellLink, Fleet
+from clearline.scheduler.lanes import Lanes, Line
+from clearline.scheduler.loads import Loads
+from clearline.scheduler.models import Tracked
+from clearline.scheduler.planning import Lane, LoadModel, plan
+from clearline.scheduler.sources import Sources
+from clearline.states import State
+from clearline.supervised import spawn
+
+_MOST_BLOCKED_AT_ONCE = 512
+_IN_OUTBOX = (State.RESULT_COMMITTED, State.PUBLISH_PENDING, State.PUBLISH_EXHAUSTED)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        context: Context,
+        lanes: Lanes,
+        fleet: Fleet,
+        loads: Loads,
+        sources: Sources,
+        conclusions: Conclusions,
+        blame: Blame,
+    ) -> None:
+        self._context = context
+        self._lanes = lanes
+        self._fleet = fleet
+        self._loads = loads
+        self._sources = sources
+        self._conclusions = conclusions
+        self._blame = blame
+        self._tokens = itertools.count(context.epoch << 32)
+
+    def dispatch(self) -> bool:
+        """Inside a pass. True if something waits that only time can free."""
+        context, now = self._context, self._context.clock()
+        runnable = [b for b in self._lanes.backlogs() if self._lanes.may_run(b.generation)]
+        lines = self._lanes.lines(runnable, now)
+        room = self._room_in_outbox()
+        lanes = [lane for line in lines.values() if (lane := self._lane(line, now))]
+        settings, cells = context.config.scheduler, self._fleet.live()
+        loads_at_once = context.config.runtime.load_concurrency_per_gpu
+        left = {digest: line.queued for digest, line in lines.items()}
+        for action in plan(lanes, cells, settings, now, loads_at_once):
+            cell, line = self._fleet.cells[action.cell], lines[action.digest]
+            if isinstance(action, LoadModel):
+                context.commits.afterwards(partial(self._loads.begin, cell, action, line.queued))
+            elif room > 0 and (batch := self._lanes.take(line, min(action.size, room))):
+                room -= len(batch)
+                left[action.digest] -= len(batch)
+                self._claim(cell, line.model, batch, last=not left[action.digest])
+        waiting = any(left[lane.digest] or lines[lane.digest].model.waiters for lane in lanes)
+        return waiting and any(not cell.flights for cell in cells)
+
+    def _lane(self, line: Line, now: float) -> Lane | None:
+        model, settings = line.model, self._context.config.scheduler
+        holders = [
+            cell for cell in self._fleet.cells.values() if model.facts.digest in cell.sessions
+        ]
+        if not holders:
+            self._loads.bar_cells_too_small(model)
+        if model.blocked:
+            self._fail_blocked(line, model.blocked)
+            return None
+        if holders and model.waiters:
+            self._context.commits.afterwards(partial(self._loads.models.answer_waiters, model))
+        if not holders and now < model.retry_at:
+            return None
+        threads = max((cell.seat.settings.threads for cell in holders), default=1)
+        lane = line.lane(model.batch_size(settings.max_batch_size, threads), resident=bool(holders))
+        filling = (now - lane.standing.oldest) * 1000 < settings.max_batch_latency_ms
+        if (
+            filling
+            and lane.queued < lane.batch_size
+            and holders
+            and all(c.flights for c in holders)
+        ):
+            return lane._replace(queued=0, kept=True)  # a busy device can afford to let it fill
+        return lane
+
+    def _fail_blocked(self, line: Line, failure: Failure) -> None:
+        numbers = [backlog.generation.id for backlog in line.backlogs]
+        for job in jobs.in_state(self._context.db, State.READY, numbers, _MOST_BLOCKED_AT_ONCE):
+            self._conclusions.fail(job, failure, State.BLOCKED_CONFIGURATION)
+        if numbers:
+            self._context.commits.wake()
+
+    def _room_in_outbox(self) -> int:
+        if not self._context.bus:
+            return 1 << 30
+        taken = jobs.tallies(self._context.db, (State.INFERENCING, *_IN_OUTBOX))
+        return self._context.config.publish.outbox_capacity - sum(count for *_, count in taken)
+
+    def _claim(self, cell: CellLink, model: Tracked, batch: list[Job], *, last: bool) -> None:
+        assert cell.hello
+        session, loaded_ms = cell.sessions[model.facts.digest]
+        now, gpu = self._context.now_ms(), cell.hello.device.gpu
+        flight = Flight(next(self._tokens), batch, now, session, loaded_ms, gpu)
+        edges.claim(self._context.db, batch, flight.token)
+        self._context.commits.afterwards(partial(self._send, cell, model, flight, last=last))
+
+    def _send(self, cell: CellLink, model: Tracked, flight: Flight, *, last: bool) -> None:
+        assert cell.state and cell.hello
+        digest = model.facts.digest
+        if not cell.flights:
+            cell.heard_at = self._context.stopwatch()  # it was at rest, not silent
+        cell.flights[flight.token] = flight
+        cell.state.begin_batch(digest, len(flight.jobs), self._context.clock(), last=last)
+        cell.state.isolating = flight.jobs[0].strikes >= RUNS_ALONE
+        self._context.events.counters.update(dispatched=len(flight.jobs), batches=1)
+        parts = [
+            self._part(cell, number, list(batch))
+            for number, batch in itertools.groupby(flight.jobs, lambda job: job.generation)
+        ]
+        answer = self._fleet.call(cell, "run", Dispatch(cell.hello.started, digest, parts))
+        spawn(self._land(cell, model, flight, answer))
+
+    def _part(self, cell: CellLink, number: int, batch: list[Job]) -> RouteWork:
+        route = self._context.generations[number].route
+        host = self._sources.host(route)
+        remote = host.peer.name if host and host.peer and host.node != cell.seat.node else None
+        files = [FileWork(job.path, job.source.bytes, job.source.sha256) for job in batch]
+        return RouteWork(route.root, remote, route.decision_rules, files)
+
+    async def _land(
+        self, cell: CellLink, model: Tracked, flight: Flight, answer: Awaitable[Outcomes | None]
+    ) -> None:
+        if not (reply := await answer):
+            return  # its jobs have been handed back
+        assert cell.state
+        del cell.flights[flight.token]
+        cell.heard_at = self._context.stopwatch()
+        cell.state.end_batch(model.facts.digest, len(flight.jobs))
+        cell.state.isolating = False
+        answers = [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]
+        if answers:
+            spent_ms = sum(a.preprocess_ms + a.inference_ms + a.postprocess_ms for a in answers)
+            model.record_speed(spent_ms / len(answers) / 1000)
+            self._blame.cell_served(cell.id, flight)
+        if any(isinstance(o, Failure) and o.code == OUT_OF_MEMORY for o in reply.outcomes):
+            model.record_out_of_memory(len(flight.jobs), cell.state.budget_mib)
+        self._context.commits.submit(partial(self._conclusions.apply, flight, reply.outcomes))

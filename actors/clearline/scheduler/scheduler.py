@@ -1,0 +1,95 @@
+"""The scheduler's parts, its pass, and its heartbeat.
+
+A job's life runs through these files in this order:
+
+1. `intake` commits what a source has proved: READY.
+2. `lanes` and `planning` decide, `loads` and `dispatch` act: INFERENCING.
+3. `conclusions` commits the result, its evidence and its outbox row together.
+4. `settlement` has the source install the evidence: PUBLISH_PENDING, if there is a bus.
+5. The bus publishes, and the broker's word is committed: CLEANUP_PENDING.
+6. `settlement` has the source complete the file: COMPLETED.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from clearline.ledger import edges
+from clearline.scheduler.blame import Blame
+from clearline.scheduler.catalog import Catalog
+from clearline.scheduler.conclusions import Conclusions
+from clearline.scheduler.context import Context
+from clearline.scheduler.dispatch import Dispatcher
+from clearline.scheduler.fleet import Fleet
+from clearline.scheduler.health import Health
+from clearline.scheduler.housekeeping import Housekeeping
+from clearline.scheduler.intake import Intake
+from clearline.scheduler.lanes import Lanes
+from clearline.scheduler.loads import Loads
+from clearline.scheduler.models import Models
+from clearline.scheduler.routes import Routes
+from clearline.scheduler.settlement import Settlement
+from clearline.scheduler.sources import Sources
+from clearline.supervised import spawn
+
+_HEARTBEAT_SECS = 1.0
+_REPLAN_SECS = 0.02
+
+
+class Scheduler:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.started_at = context.stopwatch()
+        self.routes = routes = Routes(context)
+        self.models = models = Models(context)
+        self.conclusions = conclusions = Conclusions(context)
+        self.sources = sources = Sources(context, routes, models)
+        self.catalog = Catalog(context, routes, models, sources)
+        self.lanes = lanes = Lanes(context, routes, models, sources)
+        blame = Blame(context, models, conclusions)
+        self.fleet = fleet = Fleet(context, models, blame)
+        self.loads = loads = Loads(context, fleet, models)
+        self.settlement = settlement = Settlement(context, sources)
+        self.intake = Intake(context, routes, sources, settlement, conclusions)
+        self.health = Health(context, routes, lanes, fleet, loads, sources)
+        self.housekeeping = Housekeeping(context, self.catalog)
+        self.on_heartbeat: list[Callable[[], None]] = [self.health.review]
+        self._dispatcher = Dispatcher(context, lanes, fleet, loads, sources, conclusions, blame)
+
+    def start(self, *, resumed: bool) -> None:
+        """`resumed` says that an earlier scheduler of this same run has died."""
+        context = self.context
+        context.commits.submit(lambda: edges.recover(context.db, context.now_ms()))
+        self.catalog.apply()
+        for state in self.routes.values():
+            if state.memory.generation and state.memory.launch == context.launch.id:
+                state.active = context.generations[state.memory.generation]
+            if not resumed and state.memory.paused:
+                self.routes.remember(state, paused=False)
+        spawn(context.commits.run(self._pass))
+        spawn(self._beat())
+
+    async def survey(self) -> None:
+        nodes = await self.context.cluster.nodes()
+        self.fleet.tend(nodes)
+        self.health.hold_intake_if_full()
+        self.sources.tend(nodes)
+
+    def _pass(self) -> float:
+        """Runs after the waiting changes, in their transaction. Gives how long it may rest."""
+        context = self.context
+        timer = edges.next_timer(context.db)
+        if timer is not None and timer <= context.now_ms():
+            edges.release_due(context.db, context.now_ms())
+            self.conclusions.fail_overdue()
+            timer = edges.next_timer(context.db)
+        waiting = self._dispatcher.dispatch()
+        self.settlement.give_orders()
+        rest = _REPLAN_SECS if waiting else _HEARTBEAT_SECS
+        return rest if timer is None else min(rest, timer / 1000 - context.clock())
+
+    async def _beat(self) -> None:
+        while True:
+            await self.survey()
+            for listener in self.on_heartbeat:
+                listener()
+            await asyncio.sleep(_HEARTBEAT_SECS)

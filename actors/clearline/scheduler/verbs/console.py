@@ -1,0 +1,7 @@
+"""What only the console asks for."""
+
+from clearline.scheduler.verbs.base import VerbGroup
+
+
+class ConsoleVerbs(VerbGroup):
+    pass

@@ -1,0 +1,7 @@
+"""Background pipelines."""
+
+from clearline.scheduler.verbs.base import VerbGroup
+
+
+class PipelineVerbs(VerbGroup):
+    pass

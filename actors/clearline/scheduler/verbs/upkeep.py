@@ -1,0 +1,7 @@
+"""Looking after the ledger."""
+
+from clearline.scheduler.verbs.base import VerbGroup
+
+
+class UpkeepVerbs(VerbGroup):
+    pass

@@ -1,0 +1,42 @@
+"""Starting a site's scheduler on the Ray that this process is attached to."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from clearline.errors import ClearlineError
+from clearline.scheduler.actor import SchedulerActor
+from clearline.scheduler.launch_record import Launch
+from clearline.site.attach import NAMESPACE
+from clearline.site.config import SiteConfig
+from clearline.site.processes import actor_options
+from clearline.transport import Handle, scheduler_name
+
+_HEAD = "node:__internal_head__"
+
+
+def launch(
+    config: SiteConfig, site_file: Path, address: str | None, *, detached: bool = False
+) -> Handle:
+    """The scheduler lives on the head, with the state directory. It starts every other actor."""
+    name = scheduler_name(config.name)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    head = next(node for node in nodes if node["Alive"] and _HEAD in node["Resources"])
+    template: Any = ray.remote(SchedulerActor)
+    options = actor_options() | {
+        "name": name,
+        "namespace": NAMESPACE,
+        "lifetime": "detached" if detached else None,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(head["NodeID"], soft=False),
+    }
+    try:
+        record = Launch(secrets.token_hex(8), str(site_file.absolute()), config, address)
+        scheduler: Handle = template.options(**options).remote(name, record)
+    except ValueError:
+        raise ClearlineError(
+            "SITE_RUNNING", f"{config.name} already runs on this cluster"
+        ) from None
+    return scheduler
