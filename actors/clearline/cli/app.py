@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from clearline.cli import authoring, bundle, infer, video
+from clearline.cli import (
+    authoring,
+    bundle,
+    console,
+    history,
+    infer,
+    models,
+    operate,
+    pipeline,
+    replay,
+    run,
+    upkeep,
+    video,
+)
 from clearline.errors import ClearlineError, UsageError
 
 app = typer.Typer(
@@ -15,8 +28,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 bundle.app.add_typer(authoring.app)
-app.add_typer(infer.app)
+for commands in (run, operate, models, history, replay, upkeep, console, infer):
+    app.add_typer(commands.app)
 app.add_typer(bundle.app, name="bundle", help="Make, check and fetch model bundles.")
+app.add_typer(pipeline.app, name="pipeline", help="Run a model on a stream in the background.")
 app.add_typer(video.app, name="video", help="Run models over recorded video.")
 
 

@@ -12,6 +12,8 @@ from clearline.records import to_json
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+    from clearline.client.site import Site
+
 SiteFile = Annotated[
     Path | None,
     typer.Option("--site", envvar="CLEARLINE_SITE", help="The site file; default site.toml."),
@@ -19,6 +21,26 @@ SiteFile = Annotated[
 Address = Annotated[str | None, typer.Option(help="A Ray cluster, in place of --site.")]
 SiteName = Annotated[str | None, typer.Option("--name", help="The site's name on that cluster.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RouteOption = Annotated[str | None, typer.Option("--route", help="Only this route.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page's nextCursor.")]
+PageSize = Annotated[int, typer.Option("--max", min=1, help="Rows in a page; at most 500.")]
+
+
+def connected(site: Path | None, address: str | None, name: str | None) -> "Site":
+    from clearline.client.site import connect
+
+    return connect(site, address=address, name=name)
+
+
+def say(answer: object, as_json: bool, summary: str) -> None:
+    if as_json:
+        print_json(answer)
+    else:
+        print(printable(summary))
+
+
+def short(digest: str | None) -> str | None:
+    return digest and digest.removeprefix("sha256:")[:12]
 
 
 def print_json(value: object) -> None:

@@ -1,0 +1,5 @@
+"""The command that serves the operator's page."""
+
+import typer
+
+app = typer.Typer()

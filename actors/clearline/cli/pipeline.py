@@ -1,0 +1,5 @@
+"""Commands for background pipelines."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that look after the ledger."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,123 @@
+"""Running a site for as long as this process wants it."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from clearline.client.link import Link
+from clearline.errors import ClearlineError
+from clearline.ledger.database import refuse_network_share
+from clearline.scheduler.seats import require_a_device, uses_gpus
+from clearline.site.attach import attach
+from clearline.site.embedded import EmbeddedRay, embedded_ray
+from clearline.site.loading import load_site
+from clearline.views import Progress, Status
+
+_WATCH_SECS = 0.25
+_PROGRESS_SECS = 0.05
+
+
+class RunningSite:
+    def __init__(self, link: Link, ray: EmbeddedRay | None) -> None:
+        self.link = link
+        self.interrupted = threading.Event()
+        self._ray = ray
+
+    @property
+    def dashboard_url(self) -> str | None:
+        if self._ray:
+            return self._ray.dashboard_url
+        from ray._private.worker import get_dashboard_url
+
+        address = get_dashboard_url()  # type: ignore[no-untyped-call]
+        return f"http://{address}" if address else None
+
+    def wait_until_ready(self) -> Status | None:
+        """None if interrupted first."""
+        while not self.interrupted.is_set():
+            try:
+                status: Status = self.link.call("ready", timeout=_WATCH_SECS)
+                return status
+            except TimeoutError:
+                self._require_ray()
+        return None
+
+    def serve(self) -> None:
+        """Until a signal, or `clearline stop`."""
+        exists = True
+        while exists and not self.interrupted.wait(_WATCH_SECS):
+            self._require_ray()
+            exists = self.link.site_exists()
+        self._require_ray()
+
+    def drain(self, report: Callable[[Progress], None]) -> Progress | None:
+        """Until nothing more can be done. None if interrupted first."""
+        while not self.interrupted.is_set():
+            self._require_ray()
+            progress: Progress = self.link.call("progress")
+            report(progress)
+            if progress.idle:
+                return progress
+            self.interrupted.wait(_PROGRESS_SECS)
+        return None
+
+    def _require_ray(self) -> None:
+        if self._ray and (failure := self._ray.failure()):
+            raise ClearlineError("RAY_FAILED", failure)
+
+
+@contextmanager
+def running(
+    site_file: Path, address: str | None = None, *, detach: bool = False
+) -> Iterator[RunningSite]:
+    """On leaving, work in flight is finished and the site ends, unless it is detached."""
+    config = load_site(site_file)
+    with ExitStack() as stack:
+        ray = None
+        if address:
+            stack.enter_context(attach(address=address, as_owner=True))
+        else:
+            refuse_network_share(config.paths.ledger)
+            ray = stack.enter_context(embedded_ray(config.paths.state))
+        from ray import cluster_resources
+
+        from clearline.site.launch import launch
+
+        if ray:  # on a cluster, a node with a GPU may yet join
+            require_a_device(config, uses_gpus(config) and "GPU" in cluster_resources())
+        # It lives as long as this handle.
+        scheduler = launch(config, site_file, address, detached=detach)
+        link = Link(config.name, state=config.paths.state, address=address)
+        stack.callback(link.close)
+        site = RunningSite(link, ray)
+        stack.enter_context(_noting_signals(site.interrupted))
+        try:
+            yield site
+        except BaseException:
+            if detach:
+                link.end_site()
+            raise
+        if not detach and link.site_exists():
+            link.call("stop")
+            link.end_site()
+        del scheduler
+
+
+@contextmanager
+def _noting_signals(interrupted: threading.Event) -> Iterator[None]:
+    """The first asks for an orderly stop. A second ends the process, which loses nothing either."""
+    signals = (signal.SIGINT, signal.SIGTERM)
+
+    def note(*_: object) -> None:
+        interrupted.set()
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+
+    earlier = [signal.signal(number, note) for number in signals]
+    try:
+        yield
+    finally:
+        for number, handler in zip(signals, earlier, strict=True):
+            signal.signal(number, handler)
