@@ -1,0 +1,82 @@
+"""Filesystem notifications. They only make a look happen sooner, so losing one costs no image.
+
+watchdog's observer holds every event back for half a second behind a file that was moved away,
+which is how each job here ends. So this listens one layer below it, on the shared inotify reader.
+"""
+
+import logging
+from collections.abc import Callable
+
+from watchdog.observers.inotify_c import (
+    CallbackId,
+    InotifyConstants,
+    InotifyEvent,
+    InotifyFD,
+    Mask,
+    WatchDescriptor,
+)
+
+from clearline.sources.paths import EVIDENCE_SUFFIX, WORKING_PREFIX
+
+log = logging.getLogger(__name__)
+
+_EVENTS = Mask(
+    InotifyConstants.IN_CREATE
+    | InotifyConstants.IN_CLOSE_WRITE
+    | InotifyConstants.IN_MOVED_TO
+    | InotifyConstants.IN_ATTRIB
+)
+
+
+class Notifications:
+    """Watches each directory that the walk enters."""
+
+    def __init__(
+        self, root: bytes, changed: Callable[[bytes, bool], None], lost: Callable[[], None]
+    ) -> None:
+        self._root = root
+        self._changed = changed
+        self._lost = lost
+        self._id = CallbackId(id(self))
+        self._directories: dict[WatchDescriptor, bytes] = {}
+        self._watches: dict[bytes, tuple[int, WatchDescriptor]] = {}
+        self._warned = False
+
+    def watch(self, directory: bytes, inode: int) -> None:
+        known_inode, descriptor = self._watches.get(directory, (None, None))
+        if known_inode == inode and descriptor in self._directories:
+            return
+        try:
+            inotify = InotifyFD.get_instance()
+            descriptor = inotify.add_callback(self._root + directory, _EVENTS, self, self._id)
+        except OSError as error:
+            if not self._warned:
+                log.warning("only walks will find new files in %r: %s", self._root, error)
+            self._warned = True
+            return
+        self._directories[descriptor] = directory
+        self._watches[directory] = (inode, descriptor)
+
+    def close(self) -> None:
+        watches = [(descriptor, self._id) for descriptor in list(self._directories)]
+        self._directories.clear()
+        self._watches.clear()
+        if watches:
+            InotifyFD.get_instance().remove_callbacks(watches)
+
+    def on_event(self, event: InotifyEvent) -> None:
+        name, directory = event.name, self._directories.get(event.wd)
+        if directory is None or not name:
+            return
+        if not name.startswith(WORKING_PREFIX) and not name.endswith(EVIDENCE_SUFFIX):
+            self._changed(directory + name, event.is_directory)
+
+    def on_watch_deleted(self, wd: WatchDescriptor) -> None:
+        if (directory := self._directories.pop(wd, None)) is not None:
+            self._watches.pop(directory, None)
+
+    def on_queue_overflow(self) -> None:
+        """The watches survive an overflow."""
+
+    def on_events_lost(self) -> None:
+        self._lost()

@@ -1,0 +1,158 @@
+"""Triggered images. Their producer keeps its own, so each is copied to staging under its digest."""
+
+import hashlib
+import logging
+import math
+import os
+from collections import deque
+from concurrent.futures import Future
+
+from msgspec.structs import replace
+
+from clearline.errors import ClearlineError, InvalidInput
+from clearline.messages import (
+    Admission,
+    Assignment,
+    Capture,
+    Claim,
+    Known,
+    Order,
+    Settle,
+    Settled,
+    Trigger,
+)
+from clearline.site.config import Discovery, Route, TriggerSource
+from clearline.sources import completion, content, paths
+from clearline.sources.custody import hidden_image
+from clearline.sources.durable import Changes, Draft
+from clearline.sources.ledger_link import LedgerLink
+from clearline.sources.readiness import Proof
+from clearline.sources.signatures import image_suffix
+from clearline.sources.worker import Worker
+from clearline.vision.limits import MAX_IMAGE_BYTES
+
+log = logging.getLogger(__name__)
+
+_TURN_TRIGGERS = 64
+_OFFER_AGAIN_SECS = 0.005
+
+
+class TriggerWorker(Worker):
+    def __init__(self, assignment: Assignment, discovery: Discovery, ledger: LedgerLink) -> None:
+        super().__init__(assignment, discovery, ledger)
+        self._offers: deque[tuple[Trigger, Future[str]]] = deque()
+
+    def offer(self, trigger: Trigger) -> Future[str]:
+        """The `inferenceId`, once the job is committed. It waits while intake is paused."""
+        answer: Future[str] = Future()
+        self._offers.append((trigger, answer))
+        self.wake.set()
+        return answer
+
+    def discover(self) -> float:
+        if not (self._offers and self.takes_input()):
+            return math.inf
+        staged = []
+        for _ in range(min(len(self._offers), _TURN_TRIGGERS)):
+            trigger, answer = self._offers.popleft()
+            try:
+                staged.append((trigger, answer, self._stage(trigger)))
+            except InvalidInput as refusal:
+                answer.set_exception(refusal)
+            except OSError as error:
+                self.suspect(self.root.directory)
+                if self.unwritable:  # no fault of this trigger, so it waits for the disk
+                    self._offers.appendleft((trigger, answer))
+                    break
+                answer.set_exception(InvalidInput("STAGING_FAILED", completion.describe(error)))
+        ids = self.admit([admission for *_, admission in staged])
+        for (trigger, answer, _), inference_id in zip(staged, ids, strict=True):
+            if inference_id:
+                answer.set_result(inference_id)
+            else:
+                self._offers.append((trigger, answer))
+        return _OFFER_AGAIN_SECS if self._offers else math.inf
+
+    def settle(self, message: Settle) -> list[Settled]:
+        self._install_beside_originals(message.route, message.orders)
+        if message.route.completion.mutates:
+            self._spare_shared_files(message.route, message.orders)
+        return super().settle(message)
+
+    def close(self) -> None:
+        for _, answer in self._offers:
+            answer.set_exception(ClearlineError("CONFLICT", f"route {self.route_id} was removed"))
+        super().close()
+
+    def _stage(self, trigger: Trigger) -> Admission:
+        claim = trigger.image if isinstance(trigger.image, Claim) else None
+        original = paths.normalised(claim.relative_path) if claim else None
+        data = self._read_original(original) if original else trigger.image
+        assert isinstance(data, bytes)
+        sha256 = hashlib.sha256(data).hexdigest()
+        Proof(claim).check(len(data), sha256)
+        name = f"{sha256[:2]}/{sha256}{image_suffix(data)}"
+        file = Known(self._write(name.encode(), data), sha256, None)
+        capture = Capture(correlation_id=trigger.correlation_id)
+        if original:
+            source = capture.source("reference", original.decode(), len(data), sha256)
+        else:
+            source = capture.source("inline", name, len(data), sha256)
+        return Admission(name.encode(), file, source)
+
+    def _read_original(self, path: bytes) -> bytes:
+        root = _file_root(self.assignment.route)
+        if root is None:
+            raise InvalidInput("NO_FILE_ROOT", "the route has no fileRoot")
+        status = paths.contained_stat(root, path)
+        if status.st_size > MAX_IMAGE_BYTES:
+            raise InvalidInput("IMAGE_TOO_LARGE", f"it is over {MAX_IMAGE_BYTES} bytes")
+        data = content.read(root + path, status.st_size)
+        if content.signature(os.lstat(root + path)) != content.signature(status):
+            raise InvalidInput("CHANGED_DURING_READ", "the file changed while it was read")
+        return data
+
+    def _write(self, name: bytes, data: bytes) -> str:
+        target = paths.as_root(self.root.directory) + name
+        changes = Changes()
+        changes.make_room(target)
+        if not content.equals(target, data):
+            if content.exists(target):  # a damaged copy of our own
+                changes.remove(target)
+            draft = Draft(paths.working_name(target, "staging", b"partial"), target, data)
+            draft.sync()
+            draft.publish()
+        changes.sync()
+        return content.signature(os.lstat(target))
+
+    def _spare_shared_files(self, route: Route, orders: list[Order]) -> None:
+        """Hand completion a second link to a file that another job still needs."""
+        shared = self.ledger.shared_paths(route.id)
+        for order in orders:
+            image = paths.as_root(self.root.directory) + order.path
+            hidden = hidden_image(image, order.inference_id)
+            leaves = order.action == "delete" or route.completion.directory_for(order.action)
+            if leaves and order.path in shared and content.exists(image) > content.exists(hidden):
+                os.link(image, hidden)
+
+    def _install_beside_originals(self, route: Route, orders: list[Order]) -> None:
+        """A courtesy to the producer: the staged copy has the same evidence whatever happens."""
+        root = _file_root(route)
+        originals = [
+            replace(order, path=path, stat="", action=None)
+            for order in orders
+            if root and order.source.kind == "reference" and order.evidence
+            if content.holds(
+                root + (path := order.source.relative_path.encode()),
+                order.source.bytes,
+                order.source.sha256,
+            )
+        ]
+        for settled in completion.settle(route, root or b"", originals, self.sidecars):
+            if settled.error:
+                log.warning("%s: no evidence beside a producer's file: %s", route.id, settled.error)
+
+
+def _file_root(route: Route) -> bytes | None:
+    assert isinstance(route.source, TriggerSource)
+    return paths.as_root(route.source.file_root) if route.source.file_root else None
