@@ -35,14 +35,17 @@ class Connection:
         self._filters: Mapping[str, int] = {}
         self._link: Link | None = None
         self._opened = asyncio.Event()
-        self._trouble = "connecting"
+        self._trouble: str | None = None
 
     @property
     def link(self) -> Link | None:
         return self._link if self._link and not self._link.ended else None
 
     def problem(self) -> str | None:
-        return None if self.link else _unreachable(self.settings, self._trouble)
+        return None if self.link else _unreachable(self.settings, self._trouble or "connecting")
+
+    def is_connecting(self) -> bool:
+        return not (self.link or self._trouble)
 
     async def established(self) -> Link:
         while not (link := self.link):
@@ -82,7 +85,7 @@ class Connection:
             else:
                 log.info("connected to the broker at %s:%d", *address(self.settings))
                 self._opened.set()
-                self._trouble, delay = "connecting", FIRST_DELAY_SECS
+                self._trouble, delay = None, FIRST_DELAY_SECS
                 asyncio.get_running_loop().call_soon(greet)
                 await link.keep_alive()
                 self._note_trouble(str(link.ended))

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 
 from clearline.bus import values
 from clearline.bus.schema import Envelope
-from clearline.bus.signatures import UNKNOWN_SUFFIX, image_suffix
 from clearline.bus.topics import Topics
 from clearline.errors import InvalidInput
 from clearline.records import Record, to_json
+from clearline.sources.signatures import UNKNOWN_SUFFIX, image_suffix
 
 BodyField = Literal[
     "structured",

@@ -74,6 +74,9 @@ class BusService:
     def problem(self) -> str | None:
         return self._connection.problem()
 
+    def is_connecting(self) -> bool:
+        return self._connection.is_connecting()
+
     def needs_evidence(self, result: Result) -> bool:
         outputs = bounded(result).outputs
         return outputs is not None and outputs.truncated

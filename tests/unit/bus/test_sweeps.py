@@ -118,7 +118,7 @@ def test_a_record_whose_file_shows_late_is_tried_again(line):
 
 
 def test_neither_a_bad_record_nor_a_clock_that_ran_ahead_hides_a_capture(line):
-    camera, site, sweep = line
+    camera, _, sweep = line
     capture_at(camera, HOUR_AGO_MS, HOUR_AGO_MS + 10**9)
     camera.catalog[0]["result"] = {"image": 7}
     sweep()
