@@ -22,6 +22,7 @@ Address = Annotated[str | None, typer.Option(help="A Ray cluster, in place of --
 SiteName = Annotated[str | None, typer.Option("--name", help="The site's name on that cluster.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RouteOption = Annotated[str | None, typer.Option("--route", help="Only this route.")]
+Since = Annotated[str | None, typer.Option(help="A date, a time, or an age such as 2h or 7d.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page's nextCursor.")]
 PageSize = Annotated[int, typer.Option("--max", min=1, help="Rows in a page; at most 500.")]
 

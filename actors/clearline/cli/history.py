@@ -14,6 +14,7 @@ from clearline.cli.common import (
     Address,
     AsJson,
     RouteOption,
+    Since,
     SiteFile,
     SiteName,
     connected,
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from clearline.results import Result
 
 app = typer.Typer()
-
-Since = Annotated[str | None, typer.Option(help="A date, a time, or an age such as 2h or 7d.")]
 
 _CSV_COLUMNS = (
     *("decidedAt", "inferenceId", "routeId", "relativePath", "sha256", "captureId", "status"),

@@ -97,7 +97,8 @@ def test_processes_that_race_optimise_once(tmp_path, heavy):
         "from clearline.bundles.cache import BundleCache\n"
         "from clearline.executor.cell import local_cell\n"
         "with local_cell(providers=(sys.argv[3],)) as cell:\n"
-        "    print(cell.load(BundleCache(pathlib.Path(sys.argv[1])).open(sys.argv[2])).result().first_load)"
+        "    model = BundleCache(pathlib.Path(sys.argv[1])).open(sys.argv[2])\n"
+        "    print(cell.load(model).result().first_load)"
     )
     command = [sys.executable, "-c", code, tmp_path / "cache", heavy.facts.digest, CPU]
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
