@@ -78,10 +78,13 @@ def position_of(cursor: str | None) -> int:
 
 
 def _format_of(db: Database, path: Path) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    query = "SELECT user_version, (SELECT count(*) FROM sqlite_schema) FROM pragma_user_version"
+    version, objects = db.execute(query).fetchone()
     if version > len(_STEPS):
         raise ClearlineError("LEDGER_TOO_NEW", f"{path} was written by a newer Clearline")
-    return version
+    if not version and objects:
+        raise ClearlineError("LEDGER_UNUSABLE", f"{path} is another program's database")
+    return int(version)
 
 
 @contextmanager

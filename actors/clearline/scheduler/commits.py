@@ -60,14 +60,13 @@ class Commits:
 
     def _pass(self, decide: Callable[[], float]) -> float:
         self._afterwards = []
-        changes_before = self._db.total_changes
+        taken = self._waiting[:]  # what is submitted from inside this pass waits for the next
         with transaction(self._db):
-            answers = [change() for change, _ in self._waiting]
+            answers = [change() for change, _ in taken]
             rest = decide()
-        if self._db.total_changes != changes_before:
-            self.fault = None
-        committed, self._waiting = self._waiting, []
-        for (_, future), answer in zip(committed, answers, strict=True):
+        self.fault = None
+        del self._waiting[: len(taken)]
+        for (_, future), answer in zip(taken, answers, strict=True):
             with suppress(asyncio.InvalidStateError):  # its caller has given up
                 future.set_result(answer)
         for effect in self._afterwards:

@@ -1,5 +1,6 @@
 """What becomes of a job once a cell has answered, or once it is clear that none will."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -65,7 +66,7 @@ class Conclusions:
 
     def _after_failure(self, job: Job, failure: Failure, flight: Flight, now: int) -> None:
         context, attempts = self._context, job.attempts + 1
-        first_miss = failure.code == "INPUT_MISSING" != job.error_code
+        first_miss = failure.code == "INPUT_MISSING" and job.error_code != "INPUT_MISSING"
         if first_miss or failure.code == ROOT_UNREACHABLE:
             edges.postpone(context.db, job, failure, now, now + _ROOT_CHECK_MS, spent=False)
         elif failure.code in INVALID_INPUT_CODES:
@@ -87,26 +88,33 @@ class Conclusions:
         if _gets_sidecar(generation, result, ending) or (bus and bus.needs_evidence(result)):
             result = results.with_artifacts(result, evidence)
         publication = bus.encode(result) if bus else None
-        grace = _grace_ms(generation, result)
+        attempted, complete_at = flight is not None, _end_of_grace(generation, result, now)
         conclusion = results.Conclusion(
-            job, result, evidence, ending, flight is not None, publication, grace and now + grace
+            job, result, evidence, ending, attempted, publication, complete_at
         )
         results.store(context.db, conclusion, now)
         context.commits.afterwards(lambda: self._announce(result, ending))
 
     def _evidence(self, job: Job, generation: Generation, result: Result, now: int) -> bytes:
-        facts, name = generation.facts, job.inference_id
-        staged = (
-            None if job.source.kind == "spool" else f"{generation.route.root}/{job.path.decode()}"
+        route, facts = generation.route, generation.facts
+        transform, rules = self._words_of(generation.id)
+        staged = job.source.kind != "spool"
+        evidence = Evidence(
+            schema_version=SCHEMA_VERSION,
+            evidence_id=job.inference_id,
+            inference_id=job.inference_id,
+            route_id=route.id,
+            config_generation=generation.id,
+            written_at_ms=now,
+            result=result,
+            provider_policy=facts.provider_policy,
+            min_onnxruntime=facts.min_onnx_runtime,
+            transform_version=facts.transform_version,
+            transform=transform,
+            decision_rules=rules,
+            staged_path=f"{route.root}/{os.fsdecode(job.path)}" if staged else None,
         )
-        return to_pretty_json(
-            Evidence(
-                *(SCHEMA_VERSION, name, name, generation.route.id, generation.id, now, result),
-                *(facts.provider_policy, facts.min_onnx_runtime, facts.transform_version),
-                *self._words_of(generation.id),
-                staged,
-            )
-        )
+        return to_pretty_json(evidence)
 
     def _evidence_words(self, number: int) -> tuple[Raw, Raw]:
         generation = self._context.generations[number]
@@ -135,7 +143,10 @@ def _result(
 ) -> Result:
     name, session = generation.model, flight.session if flight else None
     model = ResultModel(
-        *(name.id, name.version, name.digest, "onnxruntime"),
+        id=name.id,
+        version=name.version,
+        digest=name.digest,
+        runtime="onnxruntime",
         providers=session.providers if session else ("none",),
         gpu=flight.gpu if flight else None,
         transform_version=generation.facts.transform_version,
@@ -174,19 +185,18 @@ def _timings(job: Job, answer: Answer | None, flight: Flight | None, now: int) -
 def _gets_sidecar(generation: Generation, result: Result, ending: State) -> bool:
     """An image that stays for another try has no verdict yet to lie beside it."""
     route = generation.route
-    if not route.outputs.write_result_sidecar or (
-        result.error and result.error.code in UNSEEN_INPUT
-    ):
+    unseen = result.error and result.error.code in UNSEEN_INPUT
+    if unseen or not route.outputs.write_result_sidecar:
         return False
     moves_anyway = route.completion.directory_for(route.completion.on_operational_failure)
     stays = ending == State.RETAINED_FAILED or not moves_anyway
     return ending in (State.COMPLETED, State.INPUT_INVALID) or not stays
 
 
-def _grace_ms(generation: Generation, result: Result) -> int | None:
+def _end_of_grace(generation: Generation, result: Result, now: int) -> int | None:
     """Under `stability`, a file that does not decode may only have a writer that stalled."""
     readiness = generation.route.readiness
     undecodable = result.error and result.error.code == "IMAGE_UNDECODABLE"
-    if undecodable and readiness and readiness.mode == "stability":
-        return round(readiness.grace_secs * 1000) or None
+    if undecodable and readiness and readiness.mode == "stability" and readiness.grace_secs:
+        return now + round(readiness.grace_secs * 1000)
     return None

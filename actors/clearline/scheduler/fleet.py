@@ -1,9 +1,9 @@
 """The cells: one started for each device, watched, and restarted within bounds."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from clearline.errors import ClearlineError
 from clearline.executor.work import Loaded, Memory
@@ -17,6 +17,18 @@ from clearline.scheduler.residency import CellState
 from clearline.scheduler.seats import Seat, budget_mib, reserve_mib, seats
 from clearline.supervised import spawn
 
+_PING_SECS = 1.0
+_PING_WHILE_STARTING_SECS = 0.02
+_LEAST_SECS_TO_START = 60.0
+
+
+class _Debt(NamedTuple):
+    """Something that a cell owes, and is hung if it goes on owing."""
+
+    what: str
+    which: object
+    limit_secs: float
+
 
 @dataclass
 class CellLink:
@@ -24,17 +36,19 @@ class CellLink:
 
     id: str
     seat: Seat
-    heard_at: float = 0.0  # when it last answered a batch, or was given one at rest
-    loading_since: float = 0.0
     peer: Peer | None = None
-    hello: Hello | None = None  # from its latest process
-    state: CellState | None = None  # while that process is trusted
+    started: int = 0  # names its latest process
+    written_off: bool = True  # that process is dead, or as good as
+    hello: Hello | None = None  # from the latest process that got so far
+    state: CellState | None = None  # while a process is trusted with work
     overhead_mib: int = 0  # what the process takes with no model
     flights: dict[int, Flight] = field(default_factory=dict)
     sessions: dict[str, tuple[Loaded, int]] = field(default_factory=dict)  # and when each loaded
     down: str | None = None
     unused: bool = False  # its GPU is not one of `gpu.devices`
-    pinging: bool = False
+    keeper: "asyncio.Task[None] | None" = None
+    pings_answered: int = 0
+    owed_since: dict[_Debt, float] = field(default_factory=dict)
 
 
 class Fleet:
@@ -64,32 +78,30 @@ class Fleet:
             if cell.seat != wanted.get(cell.id):
                 self._dismiss(cell, "its node has gone or its settings have changed")
                 del self.cells[cell.id]
-            elif cell.peer and not cell.down:
-                self._watch(cell)
-        for name in wanted.keys() - self.cells.keys():
-            self.cells[name] = CellLink(name, wanted[name])
-            spawn(self._start(self.cells[name]))
+            elif not cell.down:
+                self._restart_if_hung(cell)
+        for name in sorted(wanted.keys() - self.cells.keys()):
+            self._seat(name, wanted[name])
         self.surveyed = True
 
     def revive(self) -> None:
         """Give the cells that stayed down another chance."""
         for cell in list(self.cells.values()):
             if cell.down:
-                self._blame.pardon(self.cells.pop(cell.id).id)
+                self._blame.pardon(cell.id)
+                self._seat(cell.id, cell.seat)
 
     def greet(self, hello: Hello) -> None:
-        cell = self.cells.get(hello.cell)
-        if not cell or not cell.peer or (cell.hello and cell.hello.started >= hello.started):
-            return
-        self.recycle(cell, "its process ended")
-        cell.hello = hello
-        gpu, devices = hello.device.gpu, cell.seat.devices
-        cell.unused = bool(gpu and devices and not {gpu.device_id, hello.ordinal} & set(devices))
-        if not (cell.down or cell.unused):
-            cell.overhead_mib = hello.memory.used_mib
-            cell.state = CellState(cell.id, 0, 0, cell.seat.settings.threads)
-            self.measure(cell, hello.memory)
-            self._context.commits.wake()
+        self.process_started(hello.cell, hello.started)
+
+    def process_started(self, name: str, started: int) -> None:
+        """The quickest proof that the one before has died. Ray cannot call the new one just yet."""
+        cell = self.cells.get(name)
+        if cell and cell.peer and started > cell.started:
+            self.recycle(cell, "its process ended")
+            if not cell.down:
+                cell.started, cell.written_off = started, False
+                self._keep(cell)  # a ping to the dead process would take seconds to fail
 
     def measure(self, cell: CellLink, memory: Memory) -> None:
         assert cell.state and cell.hello
@@ -124,83 +136,112 @@ class Fleet:
         return answer()
 
     def recycle(self, cell: CellLink, why: str) -> None:
-        """Write off the cell's process. Ray starts the next, which says hello."""
-        if not cell.state:
+        """Write off the cell's process, and take back what it owed. Ray starts the next."""
+        if cell.written_off:
             return
-        loading = [self._models.tracked[session.digest] for session in cell.state.loading]
+        sessions = cell.state.loading if cell.state else ()
+        loading = [self._models.tracked[session.digest] for session in sessions]
         self._blame.cell_died(cell.id, why, list(cell.flights.values()), loading)
-        cell.state, cell.flights, cell.sessions = None, {}, {}
+        self._write_off(cell)
         events = self._context.events
         events.counters["recycles"] += 1
         count = events.counters["recycles"]
-        message = f"cell {cell.id} is restarting: {why}"
-        events.emit(
-            event("executor-recycled", None, message, cell=cell.id, reason=why, recycleCount=count)
-        )
-        self._keep_down_if_hopeless(cell, why)
-
-    def _keep_down_if_hopeless(self, cell: CellLink, why: str) -> None:
         if self._blame.dies_too_often(cell.id):
             cell.down = f"restarts too often and stays down until `retry`; last time {why}"
             self._dismiss(cell, why)
+        message = f"cell {cell.id} {cell.down or f'is restarting: {why}'}"
+        events.emit(
+            event("executor-recycled", None, message, cell=cell.id, reason=why, recycleCount=count)
+        )
+
+    def _seat(self, name: str, seat: Seat) -> None:
+        self.cells[name] = CellLink(name, seat)
+        self._keep(self.cells[name])
+
+    def _keep(self, cell: CellLink) -> None:
+        if cell.keeper:
+            cell.keeper.cancel()
+        cell.keeper = spawn(self._keep_up(cell))
+
+    async def _keep_up(self, cell: CellLink) -> None:
+        seat, start = cell.seat, self._context.cluster.start_executor
+        while not cell.down:
+            config = self._context.config
+            if not cell.peer:
+                cell.peer = await start(cell.id, seat.node, seat.settings, config, gpu=seat.gpu)
+            try:
+                self._hear(cell, cell.peer, await cell.peer.call("hello"))
+            except PeerLost as error:
+                if error.for_good:  # Ray has given the actor up, as when it cannot be constructed
+                    self._give_up_actor(cell, str(error))
+            on_its_way = not (cell.written_off or cell.state or cell.unused)
+            await asyncio.sleep(_PING_WHILE_STARTING_SECS if on_its_way else _PING_SECS)
+
+    def _hear(self, cell: CellLink, peer: Peer, hello: Hello) -> None:
+        cell.pings_answered += 1
+        self.process_started(cell.id, hello.started)
+        if cell.down or hello.started < cell.started:
+            return
+        if cell.written_off:
+            peer.restart()  # and yet it is alive
+        elif cell.state:
+            self.measure(cell, hello.memory)
+        else:
+            self._trust(cell, hello)
+
+    def _trust(self, cell: CellLink, hello: Hello) -> None:
+        cell.hello = hello
+        gpu, devices = hello.device.gpu, cell.seat.devices
+        cell.unused = bool(gpu and devices and not {gpu.device_id, hello.ordinal} & set(devices))
+        if not cell.unused:
+            cell.overhead_mib = hello.memory.used_mib
+            cell.state = CellState(cell.id, 0, 0, cell.seat.settings.threads)
+            self.measure(cell, hello.memory)
+            self._context.commits.wake()
+
+    def _debts(self, cell: CellLink) -> Iterator[_Debt]:
+        """Only the oldest batch counts, so that one is not timed while it waits behind others."""
+        settings = self._context.config.scheduler
+        if cell.flights:
+            yield _Debt("answered a batch", min(cell.flights), settings.batch_timeout_secs)
+        if cell.state and cell.state.loading:
+            for session in cell.state.loading:
+                yield _Debt("loaded a model", session.digest, settings.load_timeout_secs)
+        elif cell.state:
+            limit_secs = settings.batch_timeout_secs + _PING_SECS
+            yield _Debt("answered a ping", cell.pings_answered, limit_secs)
+        elif not cell.unused:
+            limit_secs = max(settings.load_timeout_secs, _LEAST_SECS_TO_START)
+            yield _Debt("started", cell.started, limit_secs)
+
+    def _restart_if_hung(self, cell: CellLink) -> None:
+        now = self._context.stopwatch()
+        cell.owed_since = {debt: cell.owed_since.get(debt, now) for debt in self._debts(cell)}
+        for debt, since in cell.owed_since.items():
+            if now - since > debt.limit_secs:
+                self._give_up_actor(cell, f"it has not {debt.what} in {debt.limit_secs:g} s")
+                self._keep(cell)
+                return
+
+    def _give_up_actor(self, cell: CellLink, why: str) -> None:
+        cell.written_off = False  # it counts even if no process was ever heard from
+        self.recycle(cell, why)
+        self._stop_actor(cell)
 
     def _dismiss(self, cell: CellLink, why: str) -> None:
         self._blame.hand_back(list(cell.flights.values()), why, strike=False)
-        cell.state, cell.flights, cell.sessions = None, {}, {}
+        self._write_off(cell)
+        self._stop_actor(cell)
+        if cell.keeper:
+            cell.keeper.cancel()
+
+    def _write_off(self, cell: CellLink) -> None:
+        cell.written_off, cell.state = True, None
+        cell.flights, cell.sessions, cell.owed_since = {}, {}, {}
+        self._context.commits.wake()
+
+    @staticmethod
+    def _stop_actor(cell: CellLink) -> None:
         if cell.peer:
             cell.peer.stop()
             cell.peer = None
-
-    async def _start(self, cell: CellLink) -> None:
-        seat, config = cell.seat, self._context.config
-        start = self._context.cluster.start_executor
-        cell.peer = await start(cell.id, seat.node, seat.settings, config, gpu=seat.gpu)
-        if self.cells.get(cell.id) is cell:
-            await self._ping(cell, cell.peer)
-        else:
-            cell.peer.stop()
-
-    def _watch(self, cell: CellLink) -> None:
-        assert cell.peer
-        settings, now = self._context.config.scheduler, self._context.stopwatch()
-        loading = cell.state and cell.state.loading
-        if cell.flights and now - cell.heard_at > settings.batch_timeout_secs:
-            self._restart(cell, f"it has not answered a batch for {now - cell.heard_at:.0f} s")
-        elif loading and now - cell.loading_since > settings.load_timeout_secs:
-            self._restart(cell, "it took too long to load a model")
-        elif not cell.pinging:
-            spawn(self._ping(cell, cell.peer))
-
-    def _restart(self, cell: CellLink, why: str) -> None:
-        self.recycle(cell, why)
-        if cell.peer:
-            cell.peer.restart()
-
-    async def _ping(self, cell: CellLink, peer: Peer) -> None:
-        cell.pinging, state = True, cell.state
-        try:
-            hello: Hello = await peer.call("hello")
-        except PeerLost as error:
-            if error.for_good and cell.peer is peer:
-                await self._replace(cell, str(error))
-            return
-        finally:
-            cell.pinging = False
-        if not cell.hello or cell.hello.started < hello.started:
-            self.greet(hello)
-        elif state and cell.state is state:
-            self.measure(cell, hello.memory)
-        elif not (state or cell.state or cell.unused) and cell.hello.started == hello.started:
-            peer.restart()  # written off, and yet alive
-
-    async def _replace(self, cell: CellLink, why: str) -> None:
-        """Ray has given the actor up, as when it cannot be constructed."""
-        if cell.state:
-            self.recycle(cell, why)
-        else:
-            self._blame.cell_died(cell.id, why, (), ())
-            self._keep_down_if_hopeless(cell, why)
-        cell.peer = None
-        await asyncio.sleep(1)
-        if self.cells.get(cell.id) is cell and not cell.down:
-            await self._start(cell)

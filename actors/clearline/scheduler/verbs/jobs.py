@@ -13,6 +13,8 @@ from clearline.results import Result
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.states import SETTLING, State
 
+_SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
+
 
 class JobVerbs(VerbGroup):
     async def infer(self, route: str, image: bytes) -> Result:
@@ -57,18 +59,15 @@ class JobVerbs(VerbGroup):
         context, numbers = self._context, self._generations(route, inference_id)
 
         def revive() -> list[Job]:
-            exhausted = _only(
-                jobs.in_state(self._db, State.PUBLISH_EXHAUSTED, numbers), inference_id
-            )
+            exhausted = self._in_state(State.PUBLISH_EXHAUSTED, numbers, inference_id)
             outbox.revive(self._db, exhausted)
             return exhausted
 
         revived = await context.commits.submit(revive)
         if revived and context.bus:
             context.bus.wake()
-            await self._left(
-                revived, [State.PUBLISH_PENDING], self.config.publish.confirmation_timeout_secs
-            )
+            patience_secs = self.config.publish.confirmation_timeout_secs
+            await self._left(revived, [State.PUBLISH_PENDING], patience_secs)
         waiting = self._still_in(revived, [State.PUBLISH_PENDING, State.PUBLISH_EXHAUSTED])
         return views.Republished(_ids(revived), len(revived) - len(waiting))
 
@@ -76,13 +75,10 @@ class JobVerbs(VerbGroup):
         self, route: str | None = None, inference_id: str | None = None
     ) -> views.Cleaned:
         numbers = self._generations(route, inference_id)
-        failed = _only(jobs.in_state(self._db, State.CLEANUP_FAILED, numbers), inference_id)
+        failed = self._in_state(State.CLEANUP_FAILED, numbers, inference_id)
         await self._settle_now(failed)
-        sources_turn = [State.CLEANUP_FAILED, State.CLEANUP_PENDING, State.RESULT_COMMITTED]
-        still_failed = set(_ids(self._still_in(failed, sources_turn)))
-        return views.Cleaned(
-            [i for i in _ids(failed) if i not in still_failed], sorted(still_failed)
-        )
+        still_failed = set(_ids(self._still_in(failed, [State.CLEANUP_FAILED, *_SOURCES_TURN])))
+        return views.Cleaned(sorted(set(_ids(failed)) - still_failed), sorted(still_failed))
 
     async def reconcile(self, route: str | None = None) -> views.Reconciled:
         """Bring the files and the ledger into agreement now, without waiting for any timer."""
@@ -111,7 +107,7 @@ class JobVerbs(VerbGroup):
 
     def _requeue(self, numbers: list[int], inference_id: str | None) -> list[str]:
         context, now = self._context, self._context.now_ms()
-        waiting = _only(jobs.in_state(self._db, State.RETRY_WAIT, numbers), inference_id)
+        waiting = self._in_state(State.RETRY_WAIT, numbers, inference_id)
         edges.hasten(self._db, waiting, now)
         left = _only(jobs.left_by_fault(self._db, numbers), inference_id)
         for job in left:
@@ -128,8 +124,7 @@ class JobVerbs(VerbGroup):
     async def _settle_now(self, failed: list[Job]) -> None:
         if failed:
             await self._context.commits.submit(lambda: edges.hasten(self._db, failed, 0))
-            sources_turn = [State.CLEANUP_PENDING, State.RESULT_COMMITTED]
-            await self._left(failed, sources_turn, self.config.discovery.root_timeout_secs)
+            await self._left(failed, _SOURCES_TURN, self.config.discovery.root_timeout_secs)
 
     async def _left(
         self, watched: list[Job], states: Sequence[State], patience_secs: float
@@ -143,9 +138,11 @@ class JobVerbs(VerbGroup):
                 moved_at = self._context.stopwatch()
 
     def _still_in(self, watched: list[Job], states: Sequence[State]) -> list[Job]:
-        return [
-            j for j in jobs.numbered(self._db, (job.id for job in watched)) if j.state in states
-        ]
+        as_now = jobs.numbered(self._db, (job.id for job in watched))
+        return [job for job in as_now if job.state in states]
+
+    def _in_state(self, state: State, numbers: list[int], inference_id: str | None) -> list[Job]:
+        return _only(jobs.in_state(self._db, state, numbers), inference_id)
 
 
 def _only(found: list[Job], inference_id: str | None) -> list[Job]:
