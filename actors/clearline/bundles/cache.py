@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from clearline.bundles.contents import Front, describe, find_manifest, front_at,
 from clearline.bundles.layout import MANIFESTS, SIGNATURE, derived_directory
 from clearline.bundles.pack import copy_as_archive, read_draft
 from clearline.bundles.stamps import (
+    Receipt,
     Sighting,
     Stamp,
     matches_receipt,
@@ -31,6 +32,8 @@ from clearline.site.config import ModelEntry, ModelSources, Signing
 if TYPE_CHECKING:
     from clearline.bundles.fetch import Progress
     from clearline.bundles.model import Model
+
+CHUNK_BYTES = 4 << 20
 
 _HEX = re.compile(r"[0-9a-f]{64}")
 _SIGNING_OPTIONAL = Signing()
@@ -60,10 +63,17 @@ class BundleCache:
         except OSError as error:
             raise ModelError("STAGING_FAILED", f"cannot stage {location}: {error}") from error
 
+    def reuse(self, digest: str | None, entry: ModelEntry, signing: Signing) -> "Model | None":
+        """The cached copy, checked against these settings, if there is one."""
+        if digest is None:
+            return None
+        with self._lock(digest):
+            return self._cached(digest, entry, signing)
+
     def open(self, digest: str) -> "Model":
         directory = self.directory(digest)
         if not directory.is_dir():
-            raise ModelError("MODEL_NOT_STAGED", f"{digest} is not in the cache at {self.root}")
+            raise self._not_staged(digest)
         return describe(directory, digest)
 
     def directory(self, digest: str) -> Path:
@@ -77,21 +87,57 @@ class BundleCache:
 
     def collect(self, keep: set[str]) -> list[str]:
         """Remove the other bundles with what was derived from them, and give their digests."""
-        cached, removed = self.digests(), set()
+        cached = self.digests()
         traces = _digests_in(self.root / "derived") + _digests_in(self.root / "receipts")
+        removed = self.remove({*cached, *traces} - keep)
+        return [digest for digest in cached if digest in removed]
+
+    def remove(self, digests: set[str]) -> set[str]:
+        """Gives those that went: one that is being staged stays."""
+        removed = set()
         self._workspace.sweep()
-        for digest in {*cached, *traces} - keep:
+        for digest in digests:
             with suppress(BlockingIOError), self._lock(digest, wait=False):
                 self._discard(digest)
                 removed.add(digest)
         for path in self.root.glob("sources/[0-9a-f]*"):
             if (seen := recall(path, Sighting)) and seen.digest in removed:
                 path.unlink(missing_ok=True)
-        return [digest for digest in cached if digest in removed]
+        return removed
+
+    def hashes(self, digest: str) -> dict[str, str]:
+        """The SHA-256 that each file of a bundle had when it was verified."""
+        if not (receipt := recall(self._receipt(digest), Receipt)):
+            raise self._not_staged(digest)
+        return receipt.hashes
+
+    def chunk(self, digest: str, name: str, offset: int) -> bytes:
+        with (self.directory(digest) / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+
+    def open_if_whole(self, digest: str) -> "Model | None":
+        with self._lock(digest):
+            return self.open(digest) if self._is_whole(digest) else None
+
+    def receive(
+        self, digest: str, hashes: dict[str, str], chunks: Callable[[str], Iterable[bytes]]
+    ) -> "Model":
+        """Copy a bundle that another cache has verified, unless someone else just has."""
+        with self._lock(digest), self._workspace.scratch() as scratch:
+            if not self._is_whole(digest):
+                trial = scratch / "bundle"
+                for name, wanted in hashes.items():
+                    _write(trial / name, chunks(name))
+                    if sha256_of(trial / name) != wanted:
+                        raise OSError(f"{name!r} is not the file that was verified")
+                write_receipt(self._receipt(digest), trial, hashes)
+                trial.rename(self.directory(digest))
+            return self.open(digest)
 
     def _stage_local(self, source: Path, entry: ModelEntry, signing: Signing) -> "Model":
         if not source.is_file() and not source.is_dir():
-            if model := self._reuse(entry.digest, entry, signing):
+            if model := self.reuse(entry.digest, entry, signing):
                 return model
             raise not_found(source)
         if source.is_dir():
@@ -100,7 +146,7 @@ class BundleCache:
         stamp, seen = _stamp(source), recall(note, Sighting)
         if seen and seen.stamp == stamp.value:
             _check_digest(seen.digest, entry)
-            if model := self._reuse(seen.digest, entry, signing):
+            if model := self.reuse(seen.digest, entry, signing):
                 return model
         with self._workspace.scratch() as scratch:
             copy = scratch / "bundle.tar"  # private, so the bytes hashed are the bytes extracted
@@ -121,19 +167,13 @@ class BundleCache:
         progress: "Progress | None",
     ) -> "Model":
         with self._workspace.lock(_key(location.url)):
-            if model := self._reuse(entry.digest, entry, signing):
+            if model := self.reuse(entry.digest, entry, signing):
                 return model
             from clearline.bundles.fetch import download
 
             with self._workspace.scratch() as scratch:
                 download(location, scratch / "bundle.tar", sources, entry.credentials, progress)
                 return self._take(scratch / "bundle.tar", entry, signing)
-
-    def _reuse(self, digest: str | None, entry: ModelEntry, signing: Signing) -> "Model | None":
-        if digest is None:
-            return None
-        with self._lock(digest):
-            return self._cached(digest, entry, signing)
 
     def _take(self, copy: Path, entry: ModelEntry, signing: Signing) -> "Model":
         digest = f"sha256:{sha256_of(copy)}"
@@ -145,16 +185,20 @@ class BundleCache:
 
     def _cached(self, digest: str, entry: ModelEntry, signing: Signing) -> "Model | None":
         """The cached copy, if it is whole. The settings may have changed since it was staged."""
+        if not self._is_whole(digest):
+            return None
         directory = self.directory(digest)
-        if not directory.exists():
-            return None
-        if not matches_receipt(self._receipt(digest), directory):
-            self._discard(digest)
-            return None
         _check_signature(front_at(find_manifest(directory)), signing)
         model = describe(directory, digest)
         _check_version(model, entry)
         return model
+
+    def _is_whole(self, digest: str) -> bool:
+        """A damaged copy is thrown away."""
+        directory = self.directory(digest)
+        if directory.exists() and not matches_receipt(self._receipt(digest), directory):
+            self._discard(digest)
+        return directory.exists()
 
     def _install(self, copy: Path, digest: str, entry: ModelEntry, signing: Signing) -> "Model":
         from clearline.bundles.graph_check import check_graph
@@ -187,6 +231,9 @@ class BundleCache:
                 with suppress(FileNotFoundError):
                     path.rename(scratch / str(number))
 
+    def _not_staged(self, digest: str) -> ModelError:
+        return ModelError("MODEL_NOT_STAGED", f"{digest} is not in the cache at {self.root}")
+
     def _receipt(self, digest: str) -> Path:
         return self.root / "receipts" / self.directory(digest).name
 
@@ -213,6 +260,14 @@ def open_bundle(path_or_url: str | os.PathLike[str]) -> "Model":
 def _digests_in(directory: Path) -> list[str]:
     names = sorted(path.name for path in directory.glob("*"))
     return [f"sha256:{name}" for name in names if _HEX.fullmatch(name)]
+
+
+def _write(path: Path, chunks: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file)
 
 
 def _key(source: Path | str) -> str:

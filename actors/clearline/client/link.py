@@ -2,21 +2,35 @@
 
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from clearline.errors import ClearlineError
 from clearline.site.attach import NAMESPACE, attach, is_running
 
-_RESTART_SECS = 20
+_RESTART_SECS = 60
+_RETRY_SECS = 0.1
+
+
+class SiteStopped(ClearlineError):
+    """Someone has ended the site on purpose."""
 
 
 class Link:
-    def __init__(self, name: str, *, state: Path | None = None, address: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        state: Path | None = None,
+        address: str | None = None,
+        scheduler: Any = None,
+    ) -> None:
+        """Given a `scheduler`, it never turns to a later site of the same name."""
         self.name = name
-        self._state = state
         self.address = address
+        self._state = state
+        self._bound_to = scheduler
         self._attachment = ExitStack()
         self._scheduler: Any = None
         self._lock = threading.Lock()
@@ -27,7 +41,7 @@ class Link:
             if self._scheduler is None:
                 with ExitStack() as attachment:
                     attachment.enter_context(attach(state=self._state, address=self.address))
-                    self._scheduler = self._find()
+                    self._scheduler = self._bound_to or self._find()
                     self._attachment = attachment.pop_all()
             return self._scheduler
 
@@ -40,15 +54,43 @@ class Link:
         self, verb: str, *arguments: object, timeout: float | None = None, once: bool = False
     ) -> Any:
         """A verb that is lost with its scheduler is asked again, unless `once` forbids it."""
+        return self._ask("verb", (verb, *arguments), timeout, once=once)
+
+    def check(self, timeout: float) -> None:
+        """Raises unless the scheduler is at work."""
+        self._ask("check", (), timeout)
+
+    def end_site(self) -> None:
+        """Every other actor goes with the scheduler."""
+        scheduler = self.open()
+        import ray
+
+        ray.kill(scheduler)
+        with suppress(ClearlineError):
+            while self.address and self._find() == scheduler:  # until its name is free again
+                time.sleep(_RETRY_SECS)
+        self.close()
+
+    def _ask(
+        self, method: str, arguments: tuple[object, ...], timeout: float | None, once: bool = False
+    ) -> Any:
         scheduler, give_up = self.open(), None
         import ray
-        from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError, RayTaskError
+        from ray.exceptions import (
+            ActorDiedError,
+            ActorUnavailableError,
+            GetTimeoutError,
+            RayError,
+            RayTaskError,
+        )
 
         from clearline.transport import send, unwrapped
 
         while True:
             try:
-                return ray.get(send(scheduler, "verb", verb, *arguments), timeout=timeout)
+                return ray.get(send(scheduler, method, *arguments), timeout=timeout)
+            except ActorDiedError as error:
+                raise self._hang_up(str(error)) from None
             except RayTaskError as error:
                 raise unwrapped(error) from None
             except GetTimeoutError:
@@ -57,26 +99,15 @@ class Link:
                 give_up = give_up or time.monotonic() + _RESTART_SECS
                 restarting = isinstance(error, ActorUnavailableError) and self._ray_is_up()
                 if once or not restarting or time.monotonic() > give_up:
-                    self.close()
-                    raise ClearlineError(
-                        "SITE_NOT_RUNNING", f"{self.name} has stopped answering"
-                    ) from None
-            time.sleep(0.1)
+                    raise self._hang_up(str(error)) from None
+            time.sleep(_RETRY_SECS)
 
-    def site_exists(self) -> bool:
-        try:
-            self._find()
-        except ClearlineError:
-            return False
-        return True
-
-    def end_site(self) -> None:
-        """Every other actor goes with the scheduler."""
-        scheduler = self.open()
-        import ray
-
-        ray.kill(scheduler)
+    def _hang_up(self, rays_account: str) -> ClearlineError:
         self.close()
+        if "`ray.kill`" in rays_account:
+            return SiteStopped("SITE_NOT_RUNNING", f"{self.name} has been stopped")
+        cause = rays_account.strip().rpartition("\n")[2]
+        return ClearlineError("SITE_NOT_RUNNING", f"{self.name} has stopped answering: {cause}")
 
     def _ray_is_up(self) -> bool:
         return bool(self.address) or (self._state is not None and is_running(self._state))

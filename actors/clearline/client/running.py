@@ -3,19 +3,21 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from clearline.client.link import Link
+from clearline.client.link import Link, SiteStopped
 from clearline.errors import ClearlineError
 from clearline.ledger.database import refuse_network_share
 from clearline.scheduler.seats import require_a_device, uses_gpus
 from clearline.site.attach import attach
+from clearline.site.config import SiteConfig
 from clearline.site.embedded import EmbeddedRay, embedded_ray
 from clearline.site.loading import load_site
 from clearline.views import Progress, Status
 
 _WATCH_SECS = 0.25
+_PATIENCE_SECS = 1
 _PROGRESS_SECS = 0.05
 
 
@@ -35,33 +37,43 @@ class RunningSite:
         return f"http://{address}" if address else None
 
     def wait_until_ready(self) -> Status | None:
-        """None if interrupted first."""
+        """None if interrupted or stopped first."""
         while not self.interrupted.is_set():
-            try:
-                status: Status = self.link.call("ready", timeout=_WATCH_SECS)
+            with self._watching():
+                status: Status = self.link.call("ready", timeout=_PATIENCE_SECS)
                 return status
-            except TimeoutError:
-                self._require_ray()
         return None
 
     def serve(self) -> None:
         """Until a signal, or `clearline stop`."""
-        exists = True
-        while exists and not self.interrupted.wait(_WATCH_SECS):
-            self._require_ray()
-            exists = self.link.site_exists()
-        self._require_ray()
+        while not self.interrupted.wait(_WATCH_SECS):
+            with self._watching():
+                self.link.check(_PATIENCE_SECS)
 
     def drain(self, report: Callable[[Progress], None]) -> Progress | None:
-        """Until nothing more can be done. None if interrupted first."""
+        """Until nothing more can be done. None if interrupted or stopped first."""
         while not self.interrupted.is_set():
-            self._require_ray()
-            progress: Progress = self.link.call("progress")
-            report(progress)
-            if progress.idle:
-                return progress
+            with self._watching():
+                progress: Progress = self.link.call("progress")
+                report(progress)
+                if progress.idle:
+                    return progress
             self.interrupted.wait(_PROGRESS_SECS)
         return None
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """A slow answer is no failure, and nor is `clearline stop`. If Ray failed, that is why."""
+        self._require_ray()
+        try:
+            yield
+        except TimeoutError:
+            pass
+        except SiteStopped:
+            self.interrupted.set()
+        except ClearlineError:
+            self._require_ray()
+            raise
 
     def _require_ray(self) -> None:
         if self._ray and (failure := self._ray.failure()):
@@ -74,35 +86,38 @@ def running(
 ) -> Iterator[RunningSite]:
     """On leaving, work in flight is finished and the site ends, unless it is detached."""
     config = load_site(site_file)
-    with ExitStack() as stack:
-        ray = None
-        if address:
-            stack.enter_context(attach(address=address, as_owner=True))
-        else:
-            refuse_network_share(config.paths.ledger)
-            ray = stack.enter_context(embedded_ray(config.paths.state))
-        from ray import cluster_resources
-
+    with _ray_for(config, address) as ray, ExitStack() as stack:
         from clearline.site.launch import launch
 
-        if ray:  # on a cluster, a node with a GPU may yet join
-            require_a_device(config, uses_gpus(config) and "GPU" in cluster_resources())
-        # It lives as long as this handle.
         scheduler = launch(config, site_file, address, detached=detach)
-        link = Link(config.name, state=config.paths.state, address=address)
+        link = Link(config.name, state=config.paths.state, address=address, scheduler=scheduler)
         stack.callback(link.close)
         site = RunningSite(link, ray)
         stack.enter_context(_noting_signals(site.interrupted))
         try:
             yield site
         except BaseException:
-            if detach:
+            if detach:  # any other ends with this process
                 link.end_site()
             raise
-        if not detach and link.site_exists():
-            link.call("stop")
-            link.end_site()
-        del scheduler
+        if site.interrupted.is_set() or not detach:
+            with suppress(SiteStopped):
+                link.call("stop")
+                link.end_site()
+
+
+@contextmanager
+def _ray_for(config: SiteConfig, address: str | None) -> Iterator[EmbeddedRay | None]:
+    if address:  # no GPU is asked for, since a node with one may yet join
+        with attach(address=address, as_owner=True):
+            yield None
+        return
+    refuse_network_share(config.paths.ledger)
+    with embedded_ray(config.paths.state) as ray:
+        from ray import cluster_resources
+
+        require_a_device(config, uses_gpus(config) and "GPU" in cluster_resources())
+        yield ray
 
 
 @contextmanager

@@ -1,22 +1,26 @@
 """The scheduler actor: a shell that Ray can call, and restart."""
 
+import asyncio
 import inspect
 import random
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from clearline.bundles.cache import BundleCache
 from clearline.errors import ClearlineError
 from clearline.files import locked
-from clearline.ledger import intake, jobs, notes, results
-from clearline.ledger.database import open_ledger
+from clearline.ledger import intake, jobs, notes, results, retention
+from clearline.ledger.database import open_ledger, refuse_network_share
 from clearline.ledger.generations import Generations
 from clearline.messages import Admit, Hello
 from clearline.scheduler.cluster import RayCluster
 from clearline.scheduler.commits import Commits
 from clearline.scheduler.context import Context
+from clearline.scheduler.crashes import CrashWatch
 from clearline.scheduler.events import Events
 from clearline.scheduler.launch_record import Launch
 from clearline.scheduler.metrics import export_metrics
@@ -35,7 +39,9 @@ class SchedulerActor:
         self._name = name
         self._resources = ExitStack()
         self._refusal: ClearlineError | None = None
+        self._bundles = BundleCache(launch.config.paths.cache)
         try:
+            CrashWatch(launch).begin_life()
             self._start(launch)
         except ClearlineError as error:
             self._refusal = error  # for whoever launched the site to hear
@@ -43,14 +49,22 @@ class SchedulerActor:
     def __repr__(self) -> str:
         return self._name
 
-    async def verb(self, name: str, *arguments: object) -> Any:
+    async def check(self) -> None:
         if self._refusal:
             raise self._refusal
+
+    async def verb(self, name: str, *arguments: object) -> Any:
+        if self._refusal and name == "stop":
+            return None
+        await self.check()
         answer = getattr(self._verbs, name)(*arguments)
         return await answer if inspect.isawaitable(answer) else answer
 
     async def hello(self, hello: Hello) -> None:
         self._site.fleet.greet(hello)
+
+    async def cell_started(self, cell: str, started: int) -> None:
+        self._site.fleet.process_started(cell, started)
 
     async def source_started(self, source: str) -> None:
         self._site.sources.started(source)
@@ -61,40 +75,56 @@ class SchedulerActor:
     async def known_files(self, route: str) -> list[tuple[bytes, str, str, str | None]]:
         return intake.known_files(self._db, route)
 
-    async def knows_evidence(self, inference_id: str, sha256: str) -> bool:
-        return results.knows_evidence(self._db, inference_id, sha256)
+    async def knows_evidence(self, inference_id: str, sha256: str, written_at_ms: int = 0) -> bool:
+        known = results.knows_evidence(self._db, inference_id, sha256)
+        return known or retention.was_pruned(self._db, written_at_ms)
 
     async def shared_paths(self, route: str) -> list[bytes]:
         return jobs.shared_paths(self._db, self._site.context.generations.numbers(route))
 
+    async def cached_bundles(self) -> list[str]:
+        return await asyncio.to_thread(self._bundles.digests)
+
+    async def bundle_hashes(self, digest: str) -> dict[str, str]:
+        return await asyncio.to_thread(self._bundles.hashes, digest)
+
+    async def bundle_chunk(self, digest: str, name: str, offset: int) -> bytes:
+        return await asyncio.to_thread(self._bundles.chunk, digest, name, offset)
+
     def _start(self, launch: Launch) -> None:
-        ledger = launch.config.paths.ledger
-        self._own(launch)
-        self._db = db = open_ledger(ledger)
+        paths = launch.config.paths
+        self._own(paths.ledger)
+        self._db = db = open_ledger(paths.ledger)
         earlier = notes.read(db, "launch", Launch)
-        resumed = earlier is not None and earlier.id == launch.id
-        launch = (
-            earlier
-            if earlier and resumed
-            else replace(launch, after_result=results.newest_cursor(db))
-        )
-        record_cluster(launch.config.paths.state, launch.address)
+        if earlier and earlier.id == launch.id:
+            launch, resumed = earlier, True
+        else:
+            launch, resumed = replace(launch, after_result=results.newest_cursor(db)), False
+        record_cluster(paths.state, launch.address)
         epoch = (notes.read(db, "epoch", int) or 0) + 1
         commits = Commits(db)
         commits.submit(lambda: notes.write(db, "launch", launch))
         commits.submit(lambda: notes.write(db, "epoch", epoch))
         context = Context(
-            *(launch, epoch, db, Generations(db), commits, Events(self._notify)),
-            *(RayCluster(launch.config.name, epoch), time.time, time.monotonic, random.Random()),
+            launch=launch,
+            epoch=epoch,
+            db=db,
+            generations=Generations(db),
+            commits=commits,
+            events=Events(self._notify),
+            cluster=RayCluster(launch.config.name, epoch),
+            clock=time.time,
+            stopwatch=time.monotonic,
+            random=random.Random(),
         )
         self._site = Scheduler(context)
         self._verbs = Verbs(self._site)
         export_metrics(self._site)
         self._verbs.open(resumed=resumed)
 
-    def _own(self, launch: Launch) -> None:
+    def _own(self, ledger: Path) -> None:
         """One scheduler for a ledger. The one before may take a moment to die."""
-        ledger = launch.config.paths.ledger
+        refuse_network_share(ledger)
         try:
             ledger.parent.mkdir(parents=True, exist_ok=True)
             for _ in range(_LOCK_TRIES):

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -9,11 +10,14 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clearline.executor.actor import Executor
+from clearline.executor.delivery import cache_away_from_head
 from clearline.executor.work import CellSettings
 from clearline.scheduler.context import Node, PeerLost
+from clearline.scheduler.nodes import NodeNames
 from clearline.site.config import Discovery, SiteConfig
 from clearline.site.processes import actor_options
 from clearline.sources.actor import Source
+from clearline.sources.stream_actor import Streams
 from clearline.transport import Handle, call
 
 _NAME_FREED_SECS = 0.05
@@ -48,22 +52,18 @@ class RayCluster:
         self._site = site
         self._epoch = epoch
         self._scheduler: Handle = context.current_actor
-        self._home = context.get_node_id()
-        self._names: dict[str, str] = {}
+        self._names = NodeNames(home=context.get_node_id())
 
     async def nodes(self) -> list[Node]:
-        alive = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
-        self._names = {
-            n["NodeID"]: self._names[n["NodeID"]] for n in alive if n["NodeID"] in self._names
-        }
-        return [self._node(node) for node in alive]
+        return self._names.describe(await asyncio.to_thread(ray.nodes))
 
     async def start_executor(
         self, cell: str, node: Node, settings: CellSettings, config: SiteConfig, *, gpu: bool
     ) -> RayPeer:
         name = f"{self._site}/executor/{cell}"
         timeout = config.discovery.root_timeout_secs
-        arguments = (name, cell, self._scheduler, settings, config.paths.cache, timeout)
+        cache = config.paths.cache if node.is_home else cache_away_from_head(self._site)
+        arguments = (name, cell, self._scheduler, settings, cache, timeout)
         return await self.start(Executor, name, node, arguments, num_gpus=int(gpu))
 
     async def start_source(self, source: str, node: Node, discovery: Discovery) -> RayPeer:
@@ -71,6 +71,10 @@ class RayCluster:
         return await self.start(
             Source, name, node, (name, source, self._epoch, self._scheduler, discovery)
         )
+
+    async def start_streams(self, node: Node, cache: Path) -> RayPeer:
+        name = f"{self._site}/source/streams"
+        return await self.start(Streams, name, node, (name, self._scheduler, cache))
 
     async def start(
         self, kind: type, name: str, node: Node, arguments: tuple[object, ...], **resources: int
@@ -85,16 +89,3 @@ class RayCluster:
             with suppress(ValueError):
                 ray.kill(ray.get_actor(name))
             await asyncio.sleep(_NAME_FREED_SECS)
-
-    def _node(self, node: dict[str, Any]) -> Node:
-        number, host, address = (
-            node["NodeID"],
-            node["NodeManagerHostname"],
-            node["NodeManagerAddress"],
-        )
-        if number not in self._names:
-            choices = (host, address, f"{host}-{number[:6]}")
-            self._names[number] = next(name for name in choices if name not in self._names.values())
-        aliases = frozenset({host, address, number, node["NodeName"]})
-        cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-        return Node(number, self._names[number], aliases, cpus, gpus, number == self._home)

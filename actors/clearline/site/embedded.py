@@ -19,14 +19,9 @@ from clearline.errors import ClearlineError
 from clearline.records import from_json
 from clearline.site.attach import attach
 from clearline.site.endpoint import Endpoint, RayFolder
+from clearline.site.processes import QUIET_RAY
 
 _LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(4 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "1"}
-_PRIVATE = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
-}
 _FRUGAL = {
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_DASHBOARD_AGENT_LOOP_MONITOR_ENABLED": "0",
@@ -92,7 +87,7 @@ def _head(
     with theirs, folder.head_log.open("wb") as log:
         head = subprocess.Popen(
             [*command, str(folder.state), json.dumps([num_cpus, num_gpus])],
-            env=_LOG_ROTATION | _FRUGAL | inherited | _PRIVATE | token,
+            env=_LOG_ROTATION | _FRUGAL | inherited | QUIET_RAY | token,
             stdin=theirs.fileno(),
             stdout=log,
             stderr=log,

@@ -22,7 +22,7 @@ from clearline.files import locked, write_atomically
 from clearline.records import to_json
 from clearline.site import ray_logs
 from clearline.site.endpoint import Endpoint, RayFolder
-from clearline.site.processes import adopt_orphans
+from clearline.site.processes import adopt_orphans, skip_cloud_probe
 
 _PRUNE_EVERY_SECS = 60
 _REAP_PATIENCE_SECS = 5
@@ -50,9 +50,9 @@ def main(folder: RayFolder, num_cpus: int | None, num_gpus: int | None) -> None:
 
 
 def _leave_home(home: Path) -> str:
-    """Ray asks cloud metadata addresses who hosts it, unless it finds this file at home."""
+    """So that nothing is written in the user's own."""
     home.mkdir(exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    skip_cloud_probe(home)
     real_home = os.path.expanduser("~")
     os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
     return real_home

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import ActorAlreadyExistsError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clearline.errors import ClearlineError
@@ -32,11 +33,13 @@ def launch(
         "lifetime": "detached" if detached else None,
         "scheduling_strategy": NodeAffinitySchedulingStrategy(head["NodeID"], soft=False),
     }
+    # Clients find the cluster again by this, so it may not be `auto`.
+    address = address and ray.get_runtime_context().gcs_address
+    record = Launch(secrets.token_hex(8), str(site_file.absolute()), config, address)
     try:
-        record = Launch(secrets.token_hex(8), str(site_file.absolute()), config, address)
         scheduler: Handle = template.options(**options).remote(name, record)
-    except ValueError:
+    except ActorAlreadyExistsError:
         raise ClearlineError(
-            "SITE_RUNNING", f"{config.name} already runs on this cluster"
+            "SITE_RUNNING", f"{config.name} already runs on this cluster; `clearline stop` ends it"
         ) from None
     return scheduler

@@ -1,9 +1,18 @@
-"""Keeping a site's processes together: none outlives the one that started it."""
+"""How a site's processes run: none calls out, and none outlives the one that started it."""
 
 import ctypes
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+QUIET_RAY = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray then seeks no public route
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",  # it would report that they are off
+}
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -17,6 +26,12 @@ def actor_options() -> dict[str, Any]:
         "max_restarts": -1,
         "enable_task_events": False,
     }
+
+
+def skip_cloud_probe(home: Path) -> None:
+    """Ray's head asks cloud metadata addresses who hosts it, unless it finds this file at home."""
+    with suppress(FileExistsError), (home / "ray_bootstrap_config.yaml").open("x") as file:
+        file.write("{}")
 
 
 def die_with_parent() -> None:
