@@ -1,11 +1,12 @@
 """Carrying out the planner's actions, and learning from what the cells answer."""
 
 import itertools
-from collections.abc import Awaitable
+import sys
+from collections.abc import Awaitable, Iterator
 from functools import partial
 
 from clearline.executor.failures import OUT_OF_MEMORY
-from clearline.executor.work import Answer
+from clearline.executor.work import Answer, Outcome
 from clearline.ledger import edges, jobs
 from clearline.ledger.jobs import Job
 from clearline.messages import Dispatch, FileWork, Outcomes, RouteWork
@@ -13,11 +14,12 @@ from clearline.results import Failure
 from clearline.scheduler.blame import RUNS_ALONE, Blame
 from clearline.scheduler.conclusions import Conclusions, Flight
 from clearline.scheduler.context import Context
+from clearline.scheduler.demand import Lane
 from clearline.scheduler.fleet import CellLink, Fleet
 from clearline.scheduler.lanes import Lanes, Line
 from clearline.scheduler.loads import Loads
 from clearline.scheduler.models import Tracked
-from clearline.scheduler.planning import Lane, LoadModel, plan
+from clearline.scheduler.planning import LoadModel, plan
 from clearline.scheduler.sources import Sources
 from clearline.states import State
 from clearline.supervised import spawn
@@ -46,17 +48,21 @@ class Dispatcher:
         self._blame = blame
         self._tokens = itertools.count(context.epoch << 32)
 
-    def dispatch(self) -> bool:
-        """Inside a pass. True if something waits that only time can free."""
+    def dispatch(self) -> float | None:
+        """Inside a pass. Gives the seconds until time alone could let more happen, if it could."""
         context, now = self._context, self._context.clock()
         runnable = [b for b in self._lanes.backlogs() if self._lanes.may_run(b.generation)]
         lines = self._lanes.lines(runnable, now)
+        actions, review_at = plan(
+            self._lanes_of(lines, now),
+            self._fleet.live(),
+            context.config.scheduler,
+            now,
+            context.config.runtime.load_concurrency_per_gpu,
+        )
         room = self._room_in_outbox()
-        lanes = [lane for line in lines.values() if (lane := self._lane(line, now))]
-        settings, cells = context.config.scheduler, self._fleet.live()
-        loads_at_once = context.config.runtime.load_concurrency_per_gpu
-        left = {digest: line.queued for digest, line in lines.items()}
-        for action in plan(lanes, cells, settings, now, loads_at_once):
+        left = {action.digest: lines[action.digest].queued for action in actions}
+        for action in actions:
             cell, line = self._fleet.cells[action.cell], lines[action.digest]
             if isinstance(action, LoadModel):
                 context.commits.afterwards(partial(self._loads.begin, cell, action, line.queued))
@@ -64,34 +70,29 @@ class Dispatcher:
                 room -= len(batch)
                 left[action.digest] -= len(batch)
                 self._claim(cell, line.model, batch, last=not left[action.digest])
-        waiting = any(left[lane.digest] or lines[lane.digest].model.waiters for lane in lanes)
-        return waiting and any(not cell.flights for cell in cells)
+        return None if review_at is None else review_at - now
 
-    def _lane(self, line: Line, now: float) -> Lane | None:
-        model, settings = line.model, self._context.config.scheduler
-        holders = [
-            cell for cell in self._fleet.cells.values() if model.facts.digest in cell.sessions
-        ]
-        if not holders:
-            self._loads.bar_cells_too_small(model)
-        if model.blocked:
-            self._fail_blocked(line, model.blocked)
-            return None
-        if holders and model.waiters:
-            self._context.commits.afterwards(partial(self._loads.models.answer_waiters, model))
-        if not holders and now < model.retry_at:
-            return None
-        threads = max((cell.seat.settings.threads for cell in holders), default=1)
-        lane = line.lane(model.batch_size(settings.max_batch_size, threads), resident=bool(holders))
-        filling = (now - lane.standing.oldest) * 1000 < settings.max_batch_latency_ms
-        if (
-            filling
-            and lane.queued < lane.batch_size
-            and holders
-            and all(c.flights for c in holders)
-        ):
-            return lane._replace(queued=0, kept=True)  # a busy device can afford to let it fill
-        return lane
+    def _lanes_of(self, lines: dict[str, Line], now: float) -> Iterator[Lane]:
+        """Those that can be planned. The jobs of a blocked model end here."""
+        capacity = self._loads.capacity()
+        most = self._context.config.scheduler.max_batch_size
+        threads = {
+            digest: cell.seat.settings.threads
+            for cell in self._fleet.cells.values()
+            for digest in cell.sessions
+        }
+        for digest, line in lines.items():
+            model, resident = line.model, digest in threads
+            if not resident:
+                self._loads.block_if_hopeless(model, capacity)
+            elif model.waiters:
+                self._context.commits.afterwards(partial(self._loads.models.answer_waiters, model))
+            if model.blocked:
+                self._fail_blocked(line, model.blocked)
+            else:
+                batch_size = model.batch_size(most, threads.get(digest, 1))
+                need_mib = capacity.room_to_ask_for(model)
+                yield line.lane(batch_size, need_mib, now, resident=resident)
 
     def _fail_blocked(self, line: Line, failure: Failure) -> None:
         numbers = [backlog.generation.id for backlog in line.backlogs]
@@ -102,7 +103,7 @@ class Dispatcher:
 
     def _room_in_outbox(self) -> int:
         if not self._context.bus:
-            return 1 << 30
+            return sys.maxsize
         taken = jobs.tallies(self._context.db, (State.INFERENCING, *_IN_OUTBOX))
         return self._context.config.publish.outbox_capacity - sum(count for *_, count in taken)
 
@@ -117,8 +118,6 @@ class Dispatcher:
     def _send(self, cell: CellLink, model: Tracked, flight: Flight, *, last: bool) -> None:
         assert cell.state and cell.hello
         digest = model.facts.digest
-        if not cell.flights:
-            cell.heard_at = self._context.stopwatch()  # it was at rest, not silent
         cell.flights[flight.token] = flight
         cell.state.begin_batch(digest, len(flight.jobs), self._context.clock(), last=last)
         cell.state.isolating = flight.jobs[0].strikes >= RUNS_ALONE
@@ -144,14 +143,17 @@ class Dispatcher:
             return  # its jobs have been handed back
         assert cell.state
         del cell.flights[flight.token]
-        cell.heard_at = self._context.stopwatch()
         cell.state.end_batch(model.facts.digest, len(flight.jobs))
         cell.state.isolating = False
-        answers = [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]
-        if answers:
+        self._learn(cell, model, flight, reply.outcomes)
+        self._context.commits.submit(partial(self._conclusions.apply, flight, reply.outcomes))
+
+    def _learn(
+        self, cell: CellLink, model: Tracked, flight: Flight, outcomes: list[Outcome]
+    ) -> None:
+        if answers := [outcome for outcome in outcomes if isinstance(outcome, Answer)]:
             spent_ms = sum(a.preprocess_ms + a.inference_ms + a.postprocess_ms for a in answers)
             model.record_speed(spent_ms / len(answers) / 1000)
-            self._blame.cell_served(cell.id, flight)
-        if any(isinstance(o, Failure) and o.code == OUT_OF_MEMORY for o in reply.outcomes):
-            model.record_out_of_memory(len(flight.jobs), cell.state.budget_mib)
-        self._context.commits.submit(partial(self._conclusions.apply, flight, reply.outcomes))
+            self._blame.cell_served(cell.id)
+        if any(isinstance(o, Failure) and o.code == OUT_OF_MEMORY for o in outcomes):
+            model.record_out_of_memory(len(flight.jobs))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from clearline.ledger import edges, jobs
 from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
-from clearline.scheduler.blame import ACCUSED, RUNS_ALONE
+from clearline.scheduler.blame import RUNS_ALONE
 from clearline.scheduler.context import Context
+from clearline.scheduler.demand import TURN_SECS, Lane, Standing
 from clearline.scheduler.models import Models, Tracked
-from clearline.scheduler.planning import TURN_SECS, Lane, Standing
 from clearline.scheduler.routes import Routes
 from clearline.scheduler.sources import Sources
 
@@ -27,34 +27,27 @@ class Line(NamedTuple):
 
     model: Tracked
     backlogs: list[Backlog]  # the most pressing first
-    suspects: list[Job]
+    suspects: list[Job]  # each runs alone, the least suspected first
 
     @property
     def queued(self) -> int:
         return sum(backlog.queued for backlog in self.backlogs)
 
-    @property
-    def next_suspect(self) -> Job | None:
-        """One that is accused waits until there is no other work to clear its cell's name."""
-        if self.suspects and (
-            self.suspects[0].strikes < ACCUSED or len(self.suspects) == self.queued
-        ):
-            return self.suspects[0]
-        return None
-
-    def lane(self, batch_size: int, *, resident: bool) -> Lane:
+    def lane(self, batch_size: int, need_mib: int, now: float, *, resident: bool) -> Lane:
         model = self.model
-        wished = Standing(model.wanted_since, 0, 0)
+        resting = {cell: until for cell, until in model.retries_at.items() if until > now}
         return Lane(
             model.facts.digest,
             model.price,
-            self.backlogs[0].standing if self.backlogs else wished,
+            self.backlogs[0].standing if self.backlogs else Standing(model.wanted_since, 0, 0),
             self.queued,
             batch_size,
+            need_mib,
             kept=bool(model.keepers),
             everywhere=any(model.keepers.values()),
-            alone=bool(self.next_suspect) if resident else model.measured.strikes >= RUNS_ALONE,
-            barred=model.refusals,
+            alone=bool(self.suspects) if resident else model.measured.strikes >= RUNS_ALONE,
+            barred=model.refusals.keys() | resting.keys(),
+            retry_at=min(resting.values(), default=0.0),
         )
 
 
@@ -81,17 +74,15 @@ class Lanes:
         return self._context.stopping or bool(state and state.memory.paused)
 
     def may_run(self, generation: Generation) -> bool:
-        return not self.is_paused(generation) and not self._sources.why_unreachable(
-            generation.route
-        )
+        unreachable = self._sources.why_unreachable(generation.route)
+        return not (unreachable or self.is_paused(generation))
 
     def lines(self, backlogs: list[Backlog], now: float) -> dict[str, Line]:
         models = self._models
         lines = {digest: Line(models.tracked[digest], [], []) for digest in models.wanted}
         line_of: dict[int, Line] = {}
-        for backlog in sorted(
-            backlogs, key=lambda b: b.standing.rank(TURN_SECS, now), reverse=True
-        ):
+        ranked = sorted(backlogs, key=lambda b: b.standing.rank(TURN_SECS, now), reverse=True)
+        for backlog in ranked:
             facts = backlog.generation.facts
             line = lines.get(facts.digest) or Line(models.of(facts), [], [])
             line.backlogs.append(backlog)
@@ -104,14 +95,13 @@ class Lanes:
 
     def take(self, line: Line, most: int) -> list[Job]:
         """The jobs for one batch. They are still READY."""
-        if suspect := line.next_suspect:
-            return [suspect]
+        if line.suspects:
+            return line.suspects[:1]
         batch: list[Job] = []
         size = 0
         for backlog in line.backlogs:
-            for job in edges.next_in_line(
-                self._context.db, backlog.generation.id, most - len(batch)
-            ):
+            wanted = most - len(batch)
+            for job in edges.next_in_line(self._context.db, backlog.generation.id, wanted):
                 size += job.source.bytes
                 if batch and size > _MOST_BATCH_BYTES:
                     return batch

@@ -8,13 +8,15 @@ from clearline.executor.work import Loaded
 from clearline.messages import Load, LoadOutcome, Unload
 from clearline.results import Failure
 from clearline.scheduler.blame import RUNS_ALONE
+from clearline.scheduler.capacity import Capacity
 from clearline.scheduler.context import Context
 from clearline.scheduler.fleet import CellLink, Fleet
 from clearline.scheduler.models import PINNED, Models, Tracked
 from clearline.scheduler.planning import LoadModel
+from clearline.scheduler.residency import home
 from clearline.supervised import spawn
 
-_TOO_LARGE = "MODEL_TOO_LARGE"
+_NOT_THE_MODELS_FAULT = ("DELIVERY_FAILED",)  # its node could not fetch the bundle
 
 
 class Loads:
@@ -26,15 +28,16 @@ class Loads:
     def begin(self, cell: CellLink, action: LoadModel, queued: int) -> None:
         assert cell.state and cell.hello
         model = self.models.tracked[action.digest]
+        first_copy = not home(action.digest, self._fleet.live())
         for victim in action.evict:
             del cell.sessions[victim]
-        if not cell.state.loading:
-            cell.loading_since = self._context.stopwatch()
-        cell.state.begin_load(action.digest, model.price, action.evict, queued)
+            cell.state.evict(victim)
+        cell.state.begin_load(action.digest, model.price, queued, first_copy=first_copy)
         cell.state.isolating = model.measured.strikes >= RUNS_ALONE
         self._context.events.counters.update(loads=1, evictions=len(action.evict))
         message = Load(cell.hello.started, action.digest, list(action.evict))
         spawn(self._end(cell, model, self._fleet.call(cell, "load", message)))
+        self._context.commits.wake()  # a victim may have work, or the cell may take another load
 
     async def evict(self, digest: str) -> list[str]:
         """From every cell where nothing is running on it. Gives those cells."""
@@ -42,48 +45,40 @@ class Loads:
         for cell in self._fleet.cells.values():
             state, hello = cell.state, cell.hello
             if state and hello and digest in cell.sessions and not state.sessions[digest].flights:
-                del cell.sessions[digest], state.sessions[digest]
+                del cell.sessions[digest]
+                state.evict(digest)
                 cells.append(cell.id)
                 calls.append(self._fleet.call(cell, "unload", Unload(hello.started, digest)))
         self._context.events.counters["evictions"] += len(cells)
         await asyncio.gather(*calls)
         return cells
 
-    def bar_cells_too_small(self, model: Tracked) -> None:
-        """Block a model that no eviction could ever make room for."""
-        if model.blocked or not (cells := self._fleet.live()):
-            return
-        most_models = self._context.config.scheduler.max_resident_models or 1 << 30
-        for cell in cells:
-            pinned = [
-                session.mib
-                for digest, session in cell.sessions.items()
-                if PINNED in self.models.tracked[digest].keepers and digest != model.facts.digest
-            ]
-            room, need = cell.budget_mib - sum(pinned), model.price.need_mib
-            beside = f" beside {len(pinned)} pinned models" if pinned else ""
-            if need > room:
-                why = f"it needs {need} MiB, and cell {cell.id} has a budget of {max(room, 0)} MiB"
-                model.refusals[cell.id] = Failure(_TOO_LARGE, why + beside, "permanent")
-            elif len(pinned) >= most_models:
-                why = f"maxResidentModels leaves it no place in cell {cell.id}"
-                model.refusals[cell.id] = Failure(_TOO_LARGE, why + beside, "permanent")
-        if all(cell.id in model.refusals for cell in cells) and not self._fleet.starting():
-            self.models.block(model, model.refusals[cells[0].id])
+    def home(self, digest: str) -> CellLink | None:
+        """The cell with the copy that `Models.keep` protects, once that has loaded."""
+        state = home(digest, self._fleet.live())
+        cell = self._fleet.cells[state.id] if state else None
+        return cell if cell and digest in cell.sessions else None
+
+    def capacity(self) -> Capacity:
+        cells = self._fleet.cells.values()
+        gpus = [cell.hello.device.gpu for cell in cells if cell.hello]
+        return Capacity(
+            self._fleet.live(),
+            [self.models.tracked[digest] for digest in self.models.wanted],
+            self._context.config.scheduler.max_resident_models,
+            {gpu.class_ for gpu in gpus if gpu},
+        )
+
+    def block_if_hopeless(self, model: Tracked, capacity: Capacity) -> None:
+        if not model.blocked and (why := capacity.why_never(model)) and not self._fleet.starting():
+            self.models.block(model, why)
 
     def short_of_memory(self, model: Tracked) -> bool:
         """Whether it waits for memory that other processes, or clients' models, hold."""
-        cells, most = self._fleet.live(), self._context.config.scheduler.max_resident_models
-        for cell in cells:
-            unkept = [
-                s for s in cell.sessions.values() if not self.models.tracked[s.digest].keepers
-            ]
-            if (
-                model.facts.digest in cell.sessions
-                or cell.victims(model.price, unkept, most) is not None
-            ):
-                return False
-        return bool(cells)
+        cells = self._fleet.live()
+        if not cells or home(model.facts.digest, cells):
+            return False
+        return not self.capacity().could_make_room_for(model)
 
     async def _end(
         self, cell: CellLink, model: Tracked, answer: Awaitable[LoadOutcome | None]
@@ -93,27 +88,49 @@ class Loads:
         assert cell.state
         context, digest = self._context, model.facts.digest
         cell.state.isolating = cell.state.isolating and bool(cell.flights)
-        cell.loading_since = context.stopwatch()
         if isinstance(reply.outcome, Loaded):
-            cell.state.end_load(digest, reply.outcome.steady_mib, context.clock())
-            cell.sessions[digest] = reply.outcome, context.now_ms()
+            self._loaded(cell, model, reply.outcome)
             self._fleet.count_context(cell, reply.memory)
-            self.models.loaded(model, reply.outcome)
+            self._accept_if_it_fits(model)
         else:
             del cell.state.sessions[digest]
             self._failed(cell, model, reply.outcome)
         context.commits.wake()
 
-    def _failed(self, cell: CellLink, model: Tracked, failure: Failure) -> None:
+    def _loaded(self, cell: CellLink, model: Tracked, loaded: Loaded) -> None:
         assert cell.state
+        disturbed = self._was_disturbed(cell, loaded.digest)
+        self.models.loaded(model, loaded, disturbed=disturbed)
+        del model.failed_loads[cell.id]
+        held_mib = model.measured.steady_mib or loaded.steady_mib
+        if disturbed and model.keepers:  # it may never be measured again
+            held_mib = min(held_mib, model.certain_mib)
+        cell.state.end_load(loaded.digest, held_mib, self._context.clock())
+        cell.sessions[loaded.digest] = loaded, self._context.now_ms()
+
+    def _was_disturbed(self, cell: CellLink, digest: str) -> bool:
+        """Images are decoded in host memory, and a client's reach the cell unannounced."""
+        assert cell.state
+        if cell.seat.gpu and cell.seat.settings.load_concurrency == 1:
+            return False
+        leased = any(self.models.tracked[held].keepers.keys() - {PINNED} for held in cell.sessions)
+        return leased or cell.state.sessions[digest].disturbed
+
+    def _accept_if_it_fits(self, model: Tracked) -> None:
+        """Its bundle may have understated it."""
+        self.block_if_hopeless(model, self.capacity())
+        if model.blocked:
+            spawn(self.evict(model.facts.digest))
+        self.models.answer_waiters(model)
+
+    def _failed(self, cell: CellLink, model: Tracked, failure: Failure) -> None:
         context = self._context
-        model.failed_loads += 1
+        model.failed_loads[cell.id] += 1
+        failures = model.failed_loads[cell.id]
         if failure.code == OUT_OF_MEMORY:
-            model.record_out_of_memory(None, cell.state.budget_mib)
-        if (
-            failure.class_ == "permanent"
-            or model.failed_loads >= context.config.scheduler.max_attempts
-        ):
+            model.record_out_of_memory()
+        final = failure.class_ == "permanent" or failures >= context.config.scheduler.max_attempts
+        if final and failure.code not in _NOT_THE_MODELS_FAULT:
             model.refusals[cell.id] = failure
         else:
-            model.retry_at = context.clock() + context.backoff_secs(model.failed_loads)
+            model.retries_at[cell.id] = context.clock() + context.backoff_secs(failures)

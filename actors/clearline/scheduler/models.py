@@ -1,6 +1,8 @@
 """What the scheduler has learnt about each model, and who wants it resident."""
 
 import asyncio
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -18,6 +20,7 @@ PINNED = "pinned"  # the keeper that stands for the site file
 
 _BATCH_SECS = 0.08  # long enough to repay a call, and short enough not to hold up other lanes
 _HEADROOM_AFTER_OUT_OF_MEMORY = 1.25
+_MOST_HEADROOM = 4.0
 _FIRST_LOAD_TO_RELOAD = 50  # a first load also optimises and warms the graph
 
 
@@ -27,7 +30,19 @@ class Measured(Record, frozen=True):
     load_ms: float | None = None  # set once it has passed a warmup
     steady_mib: int | None = None
     peak_mib: int = 0
+    proven_mib: int = 0  # what a load took while nothing else could add to the figure
     strikes: int = 0  # cells that have died while loading it
+
+    def after(self, loaded: Loaded, *, disturbed: bool) -> "Measured":
+        """Other work adds to a load's figures, so a disturbed load may only lower them."""
+        steady, peak = loaded.steady_mib, loaded.peak_mib
+        if not disturbed:
+            proven = steady if loaded.first_load else peak  # the first peak will not come again
+            return Measured(loaded.load_ms, steady, peak, proven)
+        if self.steady_mib is not None:
+            steady = self.steady_mib if self.proven_mib else min(steady, self.steady_mib)
+            peak = max(self.proven_mib, min(peak, self.peak_mib))
+        return Measured(loaded.load_ms, steady, peak, self.proven_mib)
 
 
 @dataclass
@@ -36,28 +51,44 @@ class Tracked:
     measured: Measured
     price: Price
     item_secs: float | None = None  # of one thread
-    batch_cap: int = 1 << 30
+    batch_cap: int | None = None  # since it ran out of memory
+    headroom: float = 1.0
     blocked: Failure | None = None
     refusals: dict[str, Failure] = field(default_factory=dict)  # by cell
-    failed_loads: int = 0
-    retry_at: float = 0.0
+    failed_loads: Counter[str] = field(default_factory=Counter)  # in a row, by cell
+    retries_at: dict[str, float] = field(default_factory=dict)  # by cell
     wanted_since: float = 0.0
     keepers: dict[str, bool] = field(default_factory=dict)  # whether each wants it in every cell
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
 
+    @property
+    def retry_at(self) -> float:
+        return max(self.retries_at.values(), default=0.0)
+
+    @property
+    def certain_mib(self) -> int:
+        """The part of its need that is beyond doubt, and so the only part that can block it."""
+        return max(self.facts.estimated_mib, self.measured.proven_mib)
+
     def batch_size(self, most: int, threads: int) -> int:
         in_time = int(_BATCH_SECS / self.item_secs) if self.item_secs else 2
-        return min(most, self.batch_cap, max(1, in_time) * threads)
+        return min(most, self.batch_cap or most, max(1, in_time) * threads)
 
     def record_speed(self, item_secs: float) -> None:
         self.item_secs = (item_secs + (self.item_secs or item_secs)) / 2
+        if self.batch_cap:
+            self.batch_cap += 1
 
-    def record_out_of_memory(self, batch_size: int | None, most_mib: int) -> None:
+    def record_out_of_memory(self, batch_size: int | None = None) -> None:
         """So that the next try is not the very request that has just failed."""
-        raised = round(self.price.need_mib * _HEADROOM_AFTER_OUT_OF_MEMORY) + 1
-        self.price.need_mib = max(self.price.need_mib, min(raised, most_mib))
+        self.headroom = min(self.headroom * _HEADROOM_AFTER_OUT_OF_MEMORY, _MOST_HEADROOM)
+        self.reprice()
         if batch_size:
-            self.batch_cap = max(1, batch_size // 2)
+            self.batch_cap = min(max(1, batch_size // 2), self.batch_cap or batch_size)
+
+    def reprice(self) -> None:
+        peak = max(self.facts.estimated_mib, self.measured.peak_mib)
+        self.price.need_mib = math.ceil(peak * self.headroom)
 
 
 class Models:
@@ -69,8 +100,8 @@ class Models:
     def of(self, facts: ModelFacts) -> Tracked:
         if facts.digest not in self.tracked:
             measured = notes.read(self._context.db, f"model/{facts.digest}", Measured) or Measured()
-            need = max(facts.estimated_mib, measured.peak_mib)
-            self.tracked[facts.digest] = Tracked(facts, measured, Price(need))
+            model = self.tracked[facts.digest] = Tracked(facts, measured, Price(0))
+            model.reprice()
         return self.tracked[facts.digest]
 
     async def resident(self, facts: ModelFacts, patience_secs: float | None = None) -> None:
@@ -90,7 +121,7 @@ class Models:
                 self._review(model)
 
     def keep(self, facts: ModelFacts, owner: str, *, everywhere: bool = False) -> None:
-        """Have it loaded, and never evicted until `release`."""
+        """Have it loaded, and protect its eldest copy, or one in every cell, until `release`."""
         model = self.of(facts)
         model.keepers[owner] = everywhere
         self._review(model)
@@ -100,16 +131,10 @@ class Models:
             model.keepers.pop(owner, None)
             self._review(model)
 
-    def loaded(self, model: Tracked, loaded: Loaded) -> None:
+    def loaded(self, model: Tracked, loaded: Loaded, *, disturbed: bool) -> None:
         load_secs = loaded.load_ms / 1000
         model.price.reload_secs = load_secs / (_FIRST_LOAD_TO_RELOAD if loaded.first_load else 1)
-        model.price.need_mib = max(model.price.need_mib, loaded.peak_mib)
-        model.failed_loads = 0
-        measured = Measured(loaded.load_ms, loaded.steady_mib, loaded.peak_mib)
-        if model.measured.load_ms is None or model.measured.strikes:
-            self._remember(model, measured)
-        model.measured = measured
-        self.answer_waiters(model)
+        self._remember(model, model.measured.after(loaded, disturbed=disturbed))
 
     def strike(self, model: Tracked) -> int:
         self._remember(model, replace(model.measured, strikes=model.measured.strikes + 1))
@@ -121,9 +146,13 @@ class Models:
         self.answer_waiters(model)
 
     def unblock(self, model: Tracked) -> None:
+        """Let it prove itself afresh."""
         if model.blocked:
-            self._remember(model, replace(model.measured, strikes=0))
-        model.blocked, model.refusals, model.failed_loads, model.retry_at = None, {}, 0, 0.0
+            self._remember(model, Measured())
+        model.blocked = None
+        model.refusals.clear()
+        model.failed_loads.clear()
+        model.retries_at.clear()
 
     def answer_waiters(self, model: Tracked) -> None:
         for waiter in model.waiters:
@@ -147,5 +176,6 @@ class Models:
 
     def _remember(self, model: Tracked, measured: Measured) -> None:
         model.measured = measured
+        model.reprice()
         key, db = f"model/{model.facts.digest}", self._context.db
         self._context.commits.submit(lambda: notes.write(db, key, measured))

@@ -1,43 +1,22 @@
-"""What to load, evict and dispatch: a pure function of the lanes, the cells and the time."""
+"""What to load, evict and dispatch: a pure function of the lanes, the cells and the time.
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+A pass has three steps, and each takes what the one before has left:
+
+1. Cold lanes get their models loaded, or start to make room for them.
+2. Resident lanes take turns at the cells' free slots.
+3. A model that its cells cannot keep up with gets a copy in an idle one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from clearline.scheduler.residency import CellState, Price, Session, weight
+from clearline.scheduler.demand import TURN_SECS, Lane
+from clearline.scheduler.drafts import Draft
+from clearline.scheduler.eviction import Evictions, Offer
+from clearline.scheduler.residency import CellState
 from clearline.site.config import SchedulerSettings
-
-# A resident lane that has had no batch for this long goes ahead of older backlogs.
-TURN_SECS = 0.5
-
-
-class Standing(NamedTuple):
-    """How long work has waited."""
-
-    oldest: float  # when its first job was admitted
-    served_at: float  # when it last had a batch
-    priority: int
-
-    def rank(self, patience: float, now: float) -> tuple[bool, float]:
-        """Whether it has been passed over for too long, and then its weighted wait."""
-        passed_over = (now - max(self.oldest, self.served_at)) * weight(self.priority)
-        if passed_over >= patience:
-            return True, passed_over
-        return False, (now - self.oldest + 0.001) * weight(self.priority)
-
-
-class Lane(NamedTuple):
-    """The work that waits for one model. With nothing queued, the model itself is wanted."""
-
-    digest: str
-    price: Price
-    standing: Standing
-    queued: int
-    batch_size: int
-    kept: bool = False  # pinned or leased
-    everywhere: bool = False  # wanted in every cell
-    alone: bool = False  # it may be what kills cells, so it shares a cell with nothing
-    barred: Collection[str] = ()  # cells that will not load it
 
 
 class LoadModel(NamedTuple):
@@ -52,7 +31,9 @@ class RunBatch(NamedTuple):
     size: int
 
 
-Action = LoadModel | RunBatch
+class Plan(NamedTuple):
+    actions: list[LoadModel | RunBatch]
+    review_at: float | None  # when time alone could next change the plan
 
 
 def plan(
@@ -61,178 +42,142 @@ def plan(
     settings: SchedulerSettings,
     now: float,
     loads_at_once: int = 1,
-) -> list[Action]:
-    planner = _Planner(lanes, cells, settings, now, loads_at_once)
+) -> Plan:
+    drafts = [Draft(cell, loads_at_once) for cell in cells]
+    planner = _Planner({lane.digest: lane for lane in lanes}, drafts, settings, now)
     planner.load_cold_lanes()
     planner.dispatch()
     planner.spread()
-    return planner.actions
-
-
-@dataclass
-class _Draft:
-    """A cell as it will be once this pass's actions are taken."""
-
-    cell: CellState
-    serving: dict[str, Session]  # resident, and not on the way out
-    may_load: bool
-    may_run: bool
-    flights: int = 0
-    items: int = 0
-
-    @property
-    def busy(self) -> int:
-        return self.cell.flights + self.flights + len(self.cell.loading)
+    future = (moment for moment in planner.moments() if moment > now)
+    return Plan(planner.actions, min(future, default=None))
 
 
 class _Planner:
     def __init__(
-        self,
-        lanes: Iterable[Lane],
-        cells: Sequence[CellState],
-        settings: SchedulerSettings,
-        now: float,
-        loads_at_once: int,
+        self, lanes: dict[str, Lane], drafts: list[Draft], settings: SchedulerSettings, now: float
     ) -> None:
-        self.actions: list[Action] = []
+        self.actions: list[LoadModel | RunBatch] = []
+        self._drafts = drafts
         self._settings = settings
         self._now = now
-        self._lanes = {lane.digest: lane for lane in lanes}
-        self._queued = {digest: lane.queued for digest, lane in self._lanes.items()}
-        self._drafts = [
-            _Draft(
-                cell,
-                {digest: s for digest, s in cell.sessions.items() if s.loaded_at is not None},
-                may_load=not cell.isolating and len(cell.loading) < loads_at_once,
-                may_run=not cell.isolating,
-            )
-            for cell in cells
-        ]
-        self._holders: dict[str, list[_Draft]] = {}
-        for draft in self._drafts:
+        self._evictions = Evictions(lanes, drafts, settings, now)
+        self._holders: defaultdict[str, list[Draft]] = defaultdict(list)
+        for draft in drafts:
             for digest in draft.cell.sessions:
-                self._holders.setdefault(digest, []).append(draft)
+                self._holders[digest].append(draft)
+        self._cold = [lane for lane in lanes.values() if lane.digest not in self._holders]
+        self._resident = [lane for lane in lanes.values() if lane.digest in self._holders]
+        self._unsent = {lane.digest: lane.queued for lane in self._resident}
+        self._filling_until: list[float] = []
+        for suspect in (lane for lane in self._resident if lane.alone):
+            for draft in self._holders[suspect.digest]:
+                draft.may_load = False  # or one load after another could keep it from emptying
 
     def load_cold_lanes(self) -> None:
-        cold = [lane for lane in self._lanes.values() if lane.digest not in self._holders]
-        patience = self._settings.hot_ttl_secs
-        for lane in self._ranked(cold, patience):
-            drafts = [d for d in self._drafts if d.may_load and d.cell.id not in lane.barred]
-            if not any(draft.may_load for draft in self._drafts):
-                return
-            overdue, _ = lane.standing.rank(patience, self._now)
-            if not self._load(lane, drafts):
-                self._drain_for(lane, drafts, overdue)
+        hopeless_mib = math.inf  # a lane that finds no room settles it for larger ones behind it
+        for lane in self._ranked(self._cold, self._settings.hot_ttl_secs):
+            if lane.need_mib >= hopeless_mib:
+                continue
+            if not self._make_room(lane) and not lane.barred:
+                hopeless_mib = lane.need_mib
 
     def dispatch(self) -> None:
-        resident = [lane for lane in self._lanes.values() if lane.digest in self._holders]
-        ranked = self._ranked((lane for lane in resident if lane.queued), TURN_SECS)
-        while ranked:
-            ranked = [lane for lane in ranked if self._run_batch(lane)]
+        turns = self._ranked(self._resident, TURN_SECS)
+        while turns:
+            turns = [lane for lane in turns if self._take_turn(lane)]
 
     def spread(self) -> None:
-        """A model with more work than its cells can take, or wanted everywhere, gets one more."""
-        for lane in self._lanes.values():
-            holders = self._holders.get(lane.digest, [])
-            swamped = self._queued[lane.digest] >= lane.batch_size and not lane.alone
-            settled = holders and all(lane.digest in draft.serving for draft in holders)
-            if settled and (swamped or lane.everywhere):
-                others = [
-                    draft
-                    for draft in self._drafts
-                    if draft.may_load and lane.digest not in draft.cell.sessions
-                    if draft.cell.id not in lane.barred and (lane.everywhere or not draft.busy)
-                ]
-                self._load(lane, others)
+        for lane in self._ranked(filter(self._wants_copy, self._resident), TURN_SECS):
+            drafts = [draft for draft in self._open_to(lane) if lane.everywhere or not draft.work]
+            offer = self._evictions.best_offer(lane, drafts, displace=False)
+            if offer and not offer.wait:
+                self._accept(lane, offer)
+
+    def moments(self) -> Iterator[float]:
+        """Every time at which something that now waits might stop waiting."""
+        yield from self._filling_until
+        for lane in self._cold:
+            yield lane.retry_at
+            yield lane.standing.overdue_at(self._settings.hot_ttl_secs)
+        if self._cold:
+            for draft in self._drafts:
+                for session in draft.serving.values():
+                    yield session.stays_until(self._settings.min_residency_secs)
 
     def _ranked(self, lanes: Iterable[Lane], patience: float) -> list[Lane]:
         return sorted(lanes, key=lambda lane: lane.standing.rank(patience, self._now), reverse=True)
 
-    def _run_batch(self, lane: Lane) -> bool:
-        """Whether the lane got a batch and could take another."""
-        open_ = [d for d in self._holders[lane.digest] if d.may_run and lane.digest in d.serving]
-        roomy = [d for d in open_ if d.cell.has_room_for_batch(d.flights, d.items)]
-        draft = min(open_ if lane.alone else roomy, key=lambda d: d.busy, default=None)
-        if not draft or (lane.alone and not self._isolate(draft)):
+    def _open_to(self, lane: Lane) -> list[Draft]:
+        return [
+            draft
+            for draft in self._drafts
+            if draft.may_load and lane.digest not in draft.cell.sessions
+            if draft.cell.id not in lane.barred
+        ]
+
+    def _make_room(self, lane: Lane) -> bool:
+        """Only an overdue lane may displace models that have work, or reserve a cell."""
+        drafts = self._open_to(lane)
+        overdue = self._now >= lane.standing.overdue_at(self._settings.hot_ttl_secs)
+        if offer := self._evictions.best_offer(lane, drafts, displace=overdue):
+            self._accept(lane, offer)
+            return True
+        return overdue and self._reserve(lane, drafts)
+
+    def _accept(self, lane: Lane, offer: Offer) -> None:
+        draft = offer.draft
+        draft.may_load = False
+        if lane.alone:
+            draft.close()
+        self._evictions.withdraw(offer)
+        if not offer.wait:
+            evict = tuple(victim.digest for victim in offer.victims)
+            self.actions.append(LoadModel(draft.cell.id, lane.digest, evict))
+            draft.loads += 1
+
+    def _reserve(self, lane: Lane, drafts: list[Draft]) -> bool:
+        """What is in its way has yet to have its time, so let nothing new in beside that."""
+        for draft in sorted(drafts, key=lambda draft: draft.last_loaded_at):
+            if self._evictions.could_fit_in_time(lane, draft):
+                draft.may_load = False
+                return True
+        return False
+
+    def _take_turn(self, lane: Lane) -> bool:
+        """Give the lane one batch if a cell can take it, and say whether it did."""
+        size = min(self._unsent[lane.digest], 1 if lane.alone else lane.batch_size)
+        drafts = [
+            draft
+            for draft in self._holders[lane.digest]
+            if draft.may_run and lane.digest in draft.serving
+            if draft.has_room_for_batch or lane.alone
+        ]
+        if not (size and drafts):
             return False
-        size = 1 if lane.alone else min(self._queued[lane.digest], lane.batch_size)
+        draft = min(drafts, key=lambda draft: draft.work)
+        if lane.alone:
+            draft.close()
+            if draft.work:
+                return False
+        elif size < lane.batch_size and draft.flights and self._lets_fill(lane):
+            return False
         self.actions.append(RunBatch(draft.cell.id, lane.digest, size))
         draft.flights += 1
         draft.items += size
-        self._queued[lane.digest] -= size
-        return self._queued[lane.digest] > 0 and not lane.alone
+        self._unsent[lane.digest] -= size
+        return not lane.alone
 
-    def _isolate(self, draft: _Draft) -> bool:
-        """Give the cell nothing else, and say whether it has emptied yet."""
-        loads_planned = any(action.cell == draft.cell.id for action in self.actions)
-        draft.may_run = draft.may_load = False
-        return not draft.busy and not loads_planned
+    def _lets_fill(self, lane: Lane) -> bool:
+        until = lane.standing.oldest + self._settings.max_batch_latency_ms / 1000
+        self._filling_until.append(until)
+        return lane.standing.oldest <= self._now < until
 
-    def _load(self, lane: Lane, drafts: list[_Draft]) -> bool:
-        """Load it wherever that gives up the least, if idle sessions are enough to make room."""
-        offers = []
-        for draft in drafts:
-            idle = [s for s in self._evictable(draft) if not s.flights and self._is_spare(s)]
-            idle.sort(key=lambda session: self._value(session) / max(1, session.mib))
-            if (victims := self._victims(draft.cell, lane, idle)) is not None:
-                cost = sum(map(self._value, victims)), len(victims), draft.busy, len(draft.serving)
-                offers.append((cost, draft, victims))
-        if offers:
-            _, draft, victims = min(offers, key=lambda offer: offer[0])
-            self._replace(draft, lane, victims)
-        return bool(offers)
-
-    def _drain_for(self, lane: Lane, drafts: list[_Draft], overdue: bool) -> None:
-        """Stop feeding busy sessions that stand in its way: any if it is overdue, else copies.
-
-        The longest resident go first, an order that does not shift while they drain.
-        """
-        offers = []
-        for draft in drafts:
-            busy = [s for s in self._evictable(draft) if overdue or self._is_spare(s)]
-            busy.sort(key=lambda session: (not self._is_spare(session), session.loaded_at))
-            if victims := self._victims(draft.cell, lane, busy):
-                offers.append((max(victim.loaded_at or 0 for victim in victims), draft, victims))
-        if offers:
-            _, draft, victims = min(offers, key=lambda offer: offer[0])
-            self._replace(draft, lane, victims)
-        elif overdue:  # what is in its way has yet to have its time, so let nothing new in
-            for draft in drafts:
-                draft.may_load = not self._could_ever_fit(draft.cell, lane)
-
-    def _replace(self, draft: _Draft, lane: Lane, victims: list[Session]) -> None:
-        draft.may_load = False
-        for victim in victims:
-            del draft.serving[victim.digest]
-        if any(victim.flights for victim in victims) or (lane.alone and not self._isolate(draft)):
-            return
-        evict = tuple(victim.digest for victim in victims)
-        self.actions.append(LoadModel(draft.cell.id, lane.digest, evict))
-
-    def _evictable(self, draft: _Draft) -> list[Session]:
-        return [
-            session
-            for session in draft.serving.values()
-            if session.has_had_its_time(self._settings.min_residency_secs, self._now)
-            if not (session.burst and self._queued.get(session.digest))
-            if not self._is_kept(session)
-        ]
-
-    def _is_kept(self, session: Session) -> bool:
-        lane = self._lanes.get(session.digest)
-        return lane is not None and lane.kept
-
-    def _is_spare(self, session: Session) -> bool:
-        """Nothing waits for it, or another cell serves its model too."""
-        copies = sum(session.digest in draft.serving for draft in self._holders[session.digest])
-        return not self._queued.get(session.digest) or copies > 1
-
-    def _value(self, session: Session) -> float:
-        return session.retained_value(self._queued.get(session.digest, 0), self._now)
-
-    def _could_ever_fit(self, cell: CellState, lane: Lane) -> bool:
-        unkept = [session for session in cell.sessions.values() if not self._is_kept(session)]
-        return self._victims(cell, lane, unkept) is not None
-
-    def _victims(self, cell: CellState, lane: Lane, order: list[Session]) -> list[Session] | None:
-        return cell.victims(lane.price, order, self._settings.max_resident_models)
+    def _wants_copy(self, lane: Lane) -> bool:
+        """A backlog earns another copy once it has lasted as long as loading one would take."""
+        swamped = self._unsent[lane.digest] >= lane.batch_size
+        if lane.alone or not (swamped or lane.everywhere):
+            return False
+        newest = max(d.cell.sessions[lane.digest].loaded_at for d in self._holders[lane.digest])
+        if lane.everywhere:
+            return newest < math.inf
+        return self._now - max(newest, lane.standing.oldest) >= lane.price.reload_secs
