@@ -8,6 +8,7 @@ from clearline.ledger import jobs, results
 from clearline.ledger.results import ResultFilter, ResultPage
 from clearline.scheduler.fleet import CellLink
 from clearline.scheduler.lanes import Line
+from clearline.scheduler.measures import SUMS_OF_MS, measures
 from clearline.scheduler.models import PINNED
 from clearline.scheduler.verbs.base import VerbGroup, page_of
 from clearline.states import UNDECIDED, State
@@ -52,45 +53,7 @@ class ReportVerbs(VerbGroup):
         return results.page(self._db, self._context.generations, wanted, after, most)
 
     def measures(self) -> dict[str, dict[str, float]]:
-        site, counters = self._site, self._context.events.counters
-        counts, statuses, cells = jobs.counts(self._db), site.health.statuses(), site.fleet.live()
-        sessions = [session for cell in cells for session in cell.sessions.values()]
-        roots = [root for link in site.sources.links.values() for root in link.health.values()]
-        succeeded = counters["succeeded"] or 1
-        gauges: dict[str, dict[str, float]] = {
-            "Discovery": {
-                "rescans": sum(root.walks for root in roots),
-                "nudges": sum(root.nudges for root in roots),
-            },
-            "Queue": {
-                "queued": counts[State.READY],
-                "retryWaiting": counts[State.RETRY_WAIT],
-                "oldestAgeSecs": max((each.oldest_age_secs for each in statuses), default=0),
-                "pausedRoutes": sum(each.paused for each in statuses),
-            },
-            "ModelCache": {
-                "cachedBundles": site.housekeeping.cached_bundles,
-                "routesStaging": sum(each.state == "STAGING" for each in statuses),
-            },
-            "Gpu": {
-                "residentModels": len(sessions),
-                "residentMiB": sum(session.mib for session in sessions),
-                "healthyCells": len(cells),
-            },
-            "Inference": {name: counters[name] / succeeded for name in _MEANS},
-            "Outbox": {
-                "pending": site.health.outbox_rows,
-                "reservedBytes": site.health.outbox_bytes,
-                "attempted": counters["published"] + counters["publishFailed"],
-                "failed": counters["publishFailed"],
-                "exhausted": counters["publishExhausted"],
-            },
-            "Completion": {"failed": counters["cleanupFailed"]},
-            "Disk": {**site.housekeeping.sizes, "freeMiB": site.health.free_mib},
-        }
-        for group, names in _COUNTED.items():
-            gauges[group] |= {name: counters[name] for name in names.split()}
-        return gauges
+        return measures(self._site)
 
     def _scheduler_view(self) -> views.SchedulerView:
         site, counts, now = self._site, jobs.counts(self._db), self._context.clock()
@@ -101,7 +64,7 @@ class ReportVerbs(VerbGroup):
             counts[State.READY],
             counts[State.RETRY_WAIT],
             counters["recycles"],
-            {name: count for name, count in counters.items() if name not in _MEANS},
+            {name: count for name, count in counters.items() if name not in SUMS_OF_MS},
             [self._lane_view(line, now) for line in lines.values() if line.backlogs],
             [self._cell_view(cell) for cell in site.fleet.cells.values() if not cell.unused],
         )
@@ -136,19 +99,6 @@ class ReportVerbs(VerbGroup):
             {digest: loaded.steady_mib for digest, (loaded, _) in cell.sessions.items()},
             [d for d in cell.sessions if d in running or tracked[d].keepers.keys() - {PINNED}],
         )
-
-
-_MEANS = ("queueMs", "inferenceMs", "totalMs")
-_COUNTED = {
-    "Discovery": "discovered rejected hintsAccepted hintsRejected hintsUnmapped captureRecords "
-    "triggersAccepted triggersRejected",
-    "Queue": "admitted dispatched",
-    "ModelCache": "staged activated stagingFailures warmupFailures rollbacks",
-    "Gpu": "loads evictions recycles",
-    "Inference": "succeeded failed retried exhausted blocked",
-    "Outbox": "published",
-    "Completion": "completed archived deleted quarantined retained mirrored",
-}
 
 
 def _states(names: Sequence[State | str] | None) -> Sequence[State]:

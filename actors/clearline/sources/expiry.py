@@ -1,0 +1,68 @@
+"""Removing the staged or archived files of jobs that have had their time."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from clearline.errors import InvalidInput
+from clearline.records import Record
+from clearline.results import ResultSource
+from clearline.sources import content
+from clearline.sources.durable import Changes
+from clearline.sources.evidence import plain_name, qualified_name
+
+
+class Expired(Record, frozen=True):
+    """What one job left on disk."""
+
+    job: int
+    inference_id: str
+    image: bytes  # the whole path
+    source: ResultSource
+    evidence: list[str]  # the digests of its sidecars
+    companions: list[bytes]  # the suffixes of what may have been moved with it
+    ended_ms: int
+
+
+def expire(batch: Sequence[Expired], age_secs: float) -> list[int]:
+    """The jobs that have nothing left to remove. The others are to be asked about again."""
+    changes, done = Changes(), []
+    for each in batch:
+        # A trigger may have staged the same bytes again since the ledger was read.
+        if not _touched_since(each.image, time.time() - age_secs):
+            _remove(each, changes)
+            done.append(each.job)
+    changes.sync()
+    return done
+
+
+def _remove(expired: Expired, changes: Changes) -> None:
+    """In an order that can be repeated after a crash. What has changed is no longer ours."""
+    image, source = expired.image, expired.source
+    ours = content.holds(image, source.bytes, source.sha256)
+    if content.exists(image) and not ours:
+        return
+    for sidecar in (plain_name(image), qualified_name(image, expired.inference_id)):
+        if _digest(sidecar) in expired.evidence:
+            changes.remove(sidecar)
+    if ours and not content.exists(plain_name(image)):  # or it is a later job's image too
+        for companion in (image + suffix for suffix in expired.companions):
+            if _digest(companion) and os.lstat(companion).st_mtime * 1000 <= expired.ended_ms:
+                changes.remove(companion)
+        changes.remove(image)
+
+
+def _touched_since(path: bytes, moment: float) -> bool:
+    return content.exists(path) and os.lstat(path).st_ctime > moment
+
+
+def _digest(path: bytes) -> str | None:
+    """None unless it is a plain file."""
+    try:
+        return content.digest(path, os.lstat(path)) if _is_plain(path) else None
+    except InvalidInput:
+        return None
+
+
+def _is_plain(path: bytes) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path)

@@ -1,0 +1,16 @@
+# Scrapes a site whose state directory is /var/lib/clearline/state. Run Prometheus as the
+# site's user, since only that user may read the two files. docs/monitoring.md has the rest.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: clearline
+    # Ray keeps the addresses of its nodes here. On a cluster the file is in the head's /tmp/ray.
+    file_sd_configs:
+      - files: [/var/lib/clearline/state/ray/prom_metrics_service_discovery.json]
+    authorization:
+      credentials_file: /var/lib/clearline/state/ray/token
