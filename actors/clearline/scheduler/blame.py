@@ -18,7 +18,6 @@ from clearline.states import State
 
 RUNS_ALONE = 2  # the index `jobs_suspected` knows this too
 CONVICTED = 4
-ACCUSED = CONVICTED
 
 _JOB_KILLS = Failure("EXECUTOR_KILLED", "this image kills the cell that runs it", "contaminating")
 _MODEL_KILLS = Failure("EXECUTOR_KILLED", "loading this model kills the cell", "permanent")
@@ -55,7 +54,7 @@ class Blame:
             explained = any(job.strikes + 1 >= CONVICTED for job in owed)
             self._deaths[cell].append(_Death(self._context.stopwatch(), suspects, explained))
 
-    def cell_served(self, cell: str, flight: Flight | None = None) -> None:
+    def cell_served(self, cell: str) -> None:
         """Only this clears the device: a broken one would convict every image that it was given."""
         self._deaths[cell] = [death for death in self._deaths[cell] if not death.explained]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +54,8 @@ class Cluster(Protocol):
     ) -> Peer: ...
 
     async def start_source(self, source: str, node: Node, discovery: Discovery) -> Peer: ...
+
+    async def start_streams(self, node: Node, cache: Path) -> Peer: ...
 
 
 @dataclass

@@ -32,7 +32,6 @@ from clearline.scheduler.sources import Sources
 from clearline.supervised import spawn
 
 _HEARTBEAT_SECS = 1.0
-_REPLAN_SECS = 0.02
 
 
 class Scheduler:
@@ -51,7 +50,7 @@ class Scheduler:
         self.settlement = settlement = Settlement(context, sources)
         self.intake = Intake(context, routes, sources, settlement, conclusions)
         self.health = Health(context, routes, lanes, fleet, loads, sources)
-        self.housekeeping = Housekeeping(context, self.catalog)
+        self.housekeeping = Housekeeping(context, self.catalog, routes, sources)
         self.on_heartbeat: list[Callable[[], None]] = [self.health.review]
         self._dispatcher = Dispatcher(context, lanes, fleet, loads, sources, conclusions, blame)
 
@@ -82,9 +81,9 @@ class Scheduler:
             edges.release_due(context.db, context.now_ms())
             self.conclusions.fail_overdue()
             timer = edges.next_timer(context.db)
-        waiting = self._dispatcher.dispatch()
+        review_in = self._dispatcher.dispatch()
         self.settlement.give_orders()
-        rest = _REPLAN_SECS if waiting else _HEARTBEAT_SECS
+        rest = min(review_in or _HEARTBEAT_SECS, _HEARTBEAT_SECS)
         return rest if timer is None else min(rest, timer / 1000 - context.clock())
 
     async def _beat(self) -> None:
