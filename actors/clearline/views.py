@@ -127,6 +127,7 @@ class ModelView(Record, frozen=True):
     staging_routes: list[str]
     rollback: bool  # kept so that a route can go back to it
     error: str | None
+    handle: int | None = None  # set while clients hold it
 
 
 class Models(Record, frozen=True):

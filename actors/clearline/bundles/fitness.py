@@ -22,6 +22,10 @@ def stage_for_site(cache: BundleCache, entry: ModelEntry, config: SiteConfig) ->
 
 
 def check_route(route: Route, model: "Model") -> None:
+    from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
+
+    if isinstance(model.adapter, BundleJsonAdapter):
+        model.adapter.check_types()
     if not model.facts.image_input:
         raise ModelError(
             "MODEL_TAKES_NO_IMAGE", "a route needs a model whose one input is an image"

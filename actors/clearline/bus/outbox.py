@@ -24,7 +24,7 @@ class Publisher:
         """Whatever gathers while one batch is in flight and being committed is the next."""
         link = await self._connection.established()
         self._woken.clear()
-        rows = self._site.outbox((), MAX_IN_FLIGHT)
+        rows = self._site.outbox(MAX_IN_FLIGHT)
         if not rows:
             await self._woken.wait()
             return

@@ -1,6 +1,6 @@
 """The boundary between the bus and the scheduler. Every call is made on the scheduler's loop."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from clearline import views
@@ -33,6 +33,9 @@ class BusPort(Protocol):
 
     def problem(self) -> str | None:
         """Why nothing can be published now."""
+
+    def is_connecting(self) -> bool:
+        """Whether its first attempt is still under way."""
 
     def needs_evidence(self, result: Result) -> bool:
         """Whether the result will be cut to fit, so that a sidecar must hold the whole."""
@@ -121,8 +124,8 @@ class SitePort(Protocol):
     def count(self, measure: str, amount: int = 1) -> None:
         """Add to hintsAccepted, hintsRejected, hintsUnmapped, captureRecords or mirrored."""
 
-    def outbox(self, besides: Collection[int], most: int) -> list[Outgoing]:
-        """Oldest first, leaving out the jobs that are in flight."""
+    def outbox(self, most: int) -> list[Outgoing]:
+        """Oldest first."""
 
     async def confirm(self, jobs: Sequence[int]) -> None:
         """The broker has acknowledged these. They are in the outbox until this returns."""

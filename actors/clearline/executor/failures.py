@@ -27,6 +27,7 @@ _MOST_CHARACTERS = 1024
 # Every other code is permanent. The class follows from the code, so it survives `raise_for`.
 _CLASSES: dict[str, FailureClass] = {
     "DEVICE_FAULT": "contaminating",
+    "DELIVERY_FAILED": "transient",
     "DEVICE_UNAVAILABLE": "transient",
     "MODEL_NOT_RESIDENT": "transient",
     OUT_OF_MEMORY: "transient",

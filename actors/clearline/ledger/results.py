@@ -105,7 +105,8 @@ def of_job(db: Database, job: Job) -> list[StoredResult]:
 
 
 def newest_cursor(db: Database) -> int:
-    return int(db.execute("SELECT coalesce(max(id), 0) FROM results").fetchone()[0])
+    query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'results'"
+    return int(db.execute(query).fetchone()[0])
 
 
 def outcomes_after(db: Database, cursor: int) -> dict[str, int]:

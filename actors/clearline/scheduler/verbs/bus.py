@@ -1,6 +1,6 @@
 """What only the bus asks of the scheduler: triggers, cameras' claims and the outbox."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from clearline.bus.port import Outgoing
 from clearline.ledger import notes, outbox
@@ -27,7 +27,7 @@ class BusVerbs(VerbGroup):
     def count(self, measure: str, amount: int = 1) -> None:
         self._context.events.counters[measure] += amount
 
-    def outbox(self, besides: Collection[int], most: int) -> list[Outgoing]:
+    def outbox(self, most: int) -> list[Outgoing]:
         return outbox.pending(self._db, most)
 
     async def confirm(self, jobs: Sequence[int]) -> None:
