@@ -23,19 +23,19 @@ def admit(
     db: Database, generation: Generation, admission: Admission, now: int, settling: Container[int]
 ) -> Admitted | None:
     """None if its job's file is being completed just now, so that the source must ask again."""
-    inference_id, reused = "", False
-    earlier = in_place = _judged_in_place(db, generation, admission)
-    if not earlier:
+    earlier: Job | None
+    if in_place := _judged_in_place(db, generation, admission):
+        inference_id, earlier, reused = in_place.inference_id, in_place, False
+    else:
         inference_id, earlier, reused = _identify(db, generation, admission)
     if not earlier:
-        admitted = Admitted(
-            _insert(db, generation, admission, inference_id, now), inference_id, True, reused
-        )
+        job = _insert(db, generation, admission, inference_id, now)
+        admitted = Admitted(job, inference_id, new=True, capture_reused=reused)
     elif earlier.id in settling:
         return None
     else:
         _repeat(db, generation, admission, earlier, now, arrived_anew=not in_place)
-        admitted = Admitted(earlier.id, earlier.inference_id, False)
+        admitted = Admitted(earlier.id, inference_id, new=False)
     file = admission.file
     db.execute(
         "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)",
@@ -72,6 +72,12 @@ def forget_judged(db: Database, route: str, gone: Iterable[Job]) -> None:
     """Unless a later version has been admitted under the same name."""
     delete = "DELETE FROM files WHERE route = ? AND path = ? AND job = ?"
     db.executemany(delete, ((route, job.path, job.id) for job in gone))
+
+
+def doubt_files(db: Database, route: str, unseen: Iterable[Job]) -> None:
+    """Their jobs never saw them, so the next walk must not take them for judged."""
+    update = "UPDATE files SET stat = '' WHERE route = ? AND path = ?"
+    db.executemany(update, ((route, job.path) for job in unseen))
 
 
 def forget_root(db: Database, route: str) -> None:

@@ -4,9 +4,11 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from clearline.errors import ClearlineError
 from clearline.ledger import edges, intake, jobs, results
+from clearline.ledger.database import Database
 from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
 from clearline.messages import Order, Settle, Settled
@@ -24,6 +26,12 @@ _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 _COUNTERS = {"archive": "archived", "quarantine": "quarantined", "delete": "deleted"}
 
 
+class Report(NamedTuple):
+    job: Job
+    order: Order
+    outcome: Settled
+
+
 def action_for(job: Job, completion: Completion) -> Action:
     if job.ending == State.COMPLETED:
         action = completion.on_success
@@ -35,6 +43,34 @@ def action_for(job: Job, completion: Completion) -> Action:
         action = completion.on_operational_failure
     leaves = action == "delete" or completion.directory_for(action)
     return action if action and leaves else "retainInPlace"
+
+
+def order_for(job: Job, evidence: bytes | None, completion: Completion) -> Order:
+    action = action_for(job, completion) if job.state == State.CLEANUP_PENDING else None
+    unseen = job.error_code in UNSEEN_INPUT
+    return Order(job.id, job.inference_id, job.path, job.stat, job.source, evidence, action, unseen)
+
+
+def due_orders(db: Database, generation: Generation) -> list[tuple[Job, Order]]:
+    """One batch. Of jobs that share a file or a name, all but the first wait for the next."""
+    batch = []
+    names: set[bytes | str] = set()
+    for state in _SOURCES_TURN:
+        for job, evidence in edges.to_settle(db, state, generation.id, _MOST_ORDERS):
+            if job.path not in names and job.source.relative_path not in names:
+                names.update((job.path, job.source.relative_path))
+                batch.append((job, order_for(job, evidence, generation.route.completion)))
+    return batch
+
+
+def record(db: Database, route: str, reports: Sequence[Report], now: int) -> None:
+    """The orders that were carried out."""
+    installed = [job.id for job, order, _ in reports if not order.action]
+    ended = [report for report in reports if report.order.action]
+    edges.evidence_installed(db, installed)
+    edges.end(db, [(_last_state(each), each.outcome.location, each.job.id) for each in ended], now)
+    intake.forget_judged(db, route, [each.job for each in ended if each.outcome.gone])
+    intake.doubt_files(db, route, [each.job for each in ended if each.order.look_again])
 
 
 class Settlement:
@@ -49,14 +85,12 @@ class Settlement:
     def give_orders(self) -> None:
         """Inside a pass. The ledger alone says what is due, so recovery needs no more than this."""
         context = self._context
-        due: defaultdict[int, list[tuple[Job, bytes | None]]] = defaultdict(list)
-        for state, number, _ in jobs.tallies(context.db, _SOURCES_TURN):
-            route = context.generations[number].route
-            if number not in self._busy and not self._sources.why_unreachable(route):
-                due[number] += edges.to_settle(context.db, state, number, _MOST_ORDERS)
-        for number, batch in due.items():
-            if batch:
-                context.commits.afterwards(partial(self._send, context.generations[number], batch))
+        waiting = {number for _, number, _ in jobs.tallies(context.db, _SOURCES_TURN)}
+        for number in waiting - self._busy:
+            generation = context.generations[number]
+            reachable = not self._sources.why_unreachable(generation.route)
+            if reachable and (batch := due_orders(context.db, generation)):
+                context.commits.afterwards(partial(self._send, generation, batch))
 
     async def result_of(self, inference_id: str) -> Result:
         while job := jobs.named(self._context.db, inference_id):
@@ -70,71 +104,42 @@ class Settlement:
         self._waiters[inference_id].append(asyncio.get_running_loop().create_future())
         return self._waiters[inference_id][-1]
 
-    def _send(self, generation: Generation, batch: list[tuple[Job, bytes | None]]) -> None:
-        completion = generation.route.completion
-        orders = [
-            Order(
-                *(job.id, job.inference_id, job.path, job.stat, job.source, evidence),
-                action=action_for(job, completion) if job.state == State.CLEANUP_PENDING else None,
-                look_again=job.error_code in UNSEEN_INPUT,
-            )
-            for job, evidence in batch
-        ]
+    def _send(self, generation: Generation, batch: list[tuple[Job, Order]]) -> None:
         self._busy.add(generation.id)
-        self.in_hand.update(order.job for order in orders)
-        spawn(self._settle(generation, [job for job, _ in batch], orders))
+        self.in_hand.update(job.id for job, _ in batch)
+        spawn(self._settle(generation, batch))
 
-    async def _settle(self, generation: Generation, batch: list[Job], orders: list[Order]) -> None:
-        route = generation.route
+    async def _settle(self, generation: Generation, batch: list[tuple[Job, Order]]) -> None:
+        route, commits = generation.route, self._context.commits
+        message = Settle(route, [order for _, order in batch])
         try:
-            settled = await self._sources.call(route, "settle", Settle(route, orders))
+            settled = await self._sources.call(route, "settle", message)
         except ClearlineError:
             await asyncio.sleep(_ASK_AGAIN_SECS)
-            settled = None
+            self.in_hand.difference_update(job.id for job, _ in batch)
+            commits.wake()
+        else:
+            reports = [Report(*asked, told) for asked, told in zip(batch, settled, strict=True)]
+            commits.submit(partial(self._record, route.id, reports))
         # The next orders are read after every waiting change, so they need not wait for this one.
         self._busy.discard(generation.id)
-        self._context.commits.wake()
-        if settled:
-            self._context.commits.submit(partial(self._record, generation, batch, orders, settled))
-        else:
-            self.in_hand.difference_update(order.job for order in orders)
 
-    def _record(
-        self,
-        generation: Generation,
-        batch: Sequence[Job],
-        orders: Sequence[Order],
-        settled: Sequence[Settled],
-    ) -> None:
+    def _record(self, route: str, reports: Sequence[Report]) -> None:
         context, now = self._context, self._context.now_ms()
-        installed, ended, gone = [], [], []
-        for job, order, outcome in zip(batch, orders, settled, strict=True):
+        for job, _, outcome in reports:
             if outcome.error:
                 due = now + round(context.backoff_secs(self._failures[job.id] + 1) * 1000)
                 edges.cleanup_failed(context.db, job, outcome.error, now, due)
-            elif not order.action:
-                installed.append(job.id)
-            else:
-                ended.append((_last_state(job, order, outcome), outcome.location, job.id))
-                gone += [job] if outcome.gone else []
-        edges.evidence_installed(context.db, installed)
-        edges.end(context.db, ended, now)
-        intake.forget_judged(context.db, generation.route.id, gone)
-        context.commits.afterwards(partial(self._announce, generation, batch, orders, settled))
+        record(context.db, route, [each for each in reports if not each.outcome.error], now)
+        context.commits.afterwards(partial(self._announce, route, reports))
 
-    def _announce(
-        self,
-        generation: Generation,
-        batch: Sequence[Job],
-        orders: Sequence[Order],
-        settled: Sequence[Settled],
-    ) -> None:
+    def _announce(self, route: str, reports: Sequence[Report]) -> None:
         context, counters = self._context, self._context.events.counters
-        for job, order, outcome in zip(batch, orders, settled, strict=True):
+        for job, order, outcome in reports:
             self.in_hand.discard(job.id)
             if outcome.error:
                 self._failures[job.id] += 1
-                self._report_failure(generation, job, order, outcome.error)
+                self._report_failure(route, job, order, outcome.error)
             elif order.action:
                 self._failures.pop(job.id, None)
                 counters["completed"] += 1
@@ -145,17 +150,18 @@ class Settlement:
         if context.bus:
             context.bus.wake()
 
-    def _report_failure(self, generation: Generation, job: Job, order: Order, error: str) -> None:
+    def _report_failure(self, route: str, job: Job, order: Order, error: str) -> None:
         self._context.events.counters["cleanupFailed"] += 1
         if error != job.last_error:
             kind = "cleanup-failed" if order.action else "evidence-failed"
             message = f"{job.source.relative_path} is not completed: {error}"
             facts = {"inferenceId": job.inference_id, "error": error}
             facts |= {"action": order.action} if order.action else {}
-            self._context.events.emit(event(kind, generation.route.id, message, **facts))
+            self._context.events.emit(event(kind, route, message, **facts))
 
 
-def _last_state(job: Job, order: Order, outcome: Settled) -> State:
-    assert job.ending
-    quarantined = order.action == "quarantine" and outcome.location
-    return State.QUARANTINED if quarantined and job.ending != State.COMPLETED else job.ending
+def _last_state(report: Report) -> State:
+    ending = report.job.ending
+    assert ending
+    quarantined = report.order.action == "quarantine" and report.outcome.location
+    return State.QUARANTINED if quarantined and ending != State.COMPLETED else ending

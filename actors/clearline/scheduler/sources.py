@@ -152,7 +152,10 @@ class Sources:
         for _, number, _ in jobs.tallies(self._context.db, UNFINISHED):
             route = self._context.generations[number].route
             if (route.id, route.root) not in self._hosts:
-                yield Assignment(route, False, self._routes.memory_of(route.id).root_inode)
+                state = self._routes.get(route.id)
+                moved = state and state.active  # so the inode that it remembers is the new root's
+                inode = None if moved else self._routes.memory_of(route.id).root_inode
+                yield Assignment(route, False, inode)
 
     def _node_for(self, route: Route) -> Node | None:
         wanted = route.source.node

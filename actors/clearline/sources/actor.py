@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from clearline.messages import (
 )
 from clearline.results import Failure
 from clearline.site.config import Discovery, SpoolSource
+from clearline.sources.expiry import Expired, expire
 from clearline.sources.reading import Reader
 from clearline.sources.spool_worker import SpoolWorker
 from clearline.sources.trigger_worker import TriggerWorker
@@ -33,6 +35,8 @@ from clearline.supervised import become_actor, crash
 from clearline.transport import Handle, send
 
 W = TypeVar("W", bound=Worker)
+
+_FIRST_CHECK_SECS = 0.5
 
 
 class Source:
@@ -54,7 +58,9 @@ class Source:
     async def sync(self, news: tuple[list[Assignment], Discovery] | None) -> list[RootHealth]:
         if news:
             self._assign(*news)
-        return [worker.health() for worker in self._workers.values()]
+            await asyncio.to_thread(_wait_until_checked, list(self._workers.values()))
+        reports = ((worker.checked.is_set(), worker.health()) for worker in self._workers.values())
+        return [health for checked, health in reports if checked or health.unreachable]
 
     def _assign(self, assignments: list[Assignment], discovery: Discovery) -> None:
         wanted = {(each.route.id, each.route.root): each for each in assignments}
@@ -67,12 +73,18 @@ class Source:
             kind = (
                 SpoolWorker if isinstance(assignment.route.source, SpoolSource) else TriggerWorker
             )
-            worker = self._workers[key] = kind(assignment, discovery, self._ledger)
+            worker = self._workers[key] = kind(assignment, discovery, self._ledger, time.monotonic)
             threading.Thread(target=worker.run, name=key[0], daemon=True).start()
 
     async def settle(self, message: Settle) -> list[Settled]:
         worker = self._worker(message.route.id, message.route.root, Worker)
         return await asyncio.wrap_future(worker.ask(lambda: worker.settle(message)))
+
+    async def expire(
+        self, route: str, root: Path, batch: list[Expired], age_secs: float
+    ) -> list[int]:
+        worker = self._worker(route, root, Worker)
+        return await asyncio.wrap_future(worker.ask(lambda: expire(batch, age_secs)))
 
     async def rescan(self, route: str, root: Path) -> int:
         worker = self._worker(route, root, SpoolWorker)
@@ -98,6 +110,13 @@ class Source:
         return worker
 
 
+def _wait_until_checked(workers: list[Worker]) -> None:
+    """Briefly, so that a new route need not wait a heartbeat to be reported."""
+    give_up = time.monotonic() + _FIRST_CHECK_SECS
+    for worker in workers:
+        worker.checked.wait(give_up - time.monotonic())
+
+
 class _SchedulerLink:
     def __init__(self, scheduler: Handle, epoch: int) -> None:
         self._scheduler = scheduler
@@ -117,8 +136,8 @@ class _SchedulerLink:
     def known_files(self, route: str) -> dict[bytes, Known]:
         return {path: Known(*known) for path, *known in self._call("known_files", route)}
 
-    def knows_evidence(self, inference_id: str, sha256: str) -> bool:
-        return bool(self._call("knows_evidence", inference_id, sha256))
+    def knows_evidence(self, inference_id: str, sha256: str, written_at_ms: int) -> bool:
+        return bool(self._call("knows_evidence", inference_id, sha256, written_at_ms))
 
     def shared_paths(self, route: str) -> set[bytes]:
         return set(self._call("shared_paths", route))

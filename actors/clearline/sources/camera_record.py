@@ -1,5 +1,6 @@
 """The camera's capture record, which is its sidecar, its announcement and its catalog entry."""
 
+import os
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from clearline.errors import InvalidInput
 from clearline.messages import Capture, Claim
 from clearline.records import Record
 from clearline.sources import content
+from clearline.sources.paths import require_regular
 
 _MAX_BYTES = 1 << 20
 
@@ -44,7 +46,8 @@ def read_camera_record(path: bytes) -> Claim | None:
     if not content.exists(path):
         return None
     try:
+        require_regular(os.lstat(path))
         text = content.read(path, _MAX_BYTES).decode("utf-8-sig")
         return msgspec.json.decode(text, type=CameraRecord).claim()
-    except (ValueError, RecursionError, msgspec.DecodeError, InvalidInput) as error:
+    except (PermissionError, ValueError, RecursionError, InvalidInput) as error:
         raise InvalidInput("SIDECAR_INVALID", f"its camera sidecar is unusable: {error}") from None

@@ -3,36 +3,46 @@
 Every step can be repeated, so recovery is the same order given again.
 """
 
-import itertools
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from clearline.errors import ClearlineError
 from clearline.messages import Order, Settled
 from clearline.site.config import Route
-from clearline.sources import content
-from clearline.sources.custody import IMAGE, Custody, alternatives
+from clearline.sources import content, paths
+from clearline.sources.custody import IMAGE, Custody
 from clearline.sources.durable import Changes, Draft
-from clearline.sources.evidence import Sidecars, plain_name, qualified_name
-from clearline.sources.paths import as_root, shown, working_name
+from clearline.sources.evidence import Sidecars, has_plain_name, plain_name, qualified_name
 
 
-class Keep:
+class _Batch(NamedTuple):
+    """What the orders of one message share."""
+
+    root: bytes
+    marker_suffix: bytes | None
+    may_rename: bool  # an image whose name is taken where it is going
+    sidecars: Sidecars
+    changes: Changes
+
+
+class _Keep:
     """An order that leaves the image where it is."""
 
-    def __init__(self, order: Order, image: bytes, sidecars: Sidecars, changes: Changes) -> None:
+    def __init__(self, order: Order, batch: _Batch) -> None:
         self.order = order
         self.error: str | None = None
-        self._image = image
-        self._sidecars = sidecars
-        self._changes = changes
+        self._batch = batch
+        self._image = batch.root + order.path
         self._draft: Draft | None = None
 
     def begin(self) -> None:
+        if not self.order.evidence:
+            return
         source = self.order.source
-        if self.order.evidence:
-            judged = content.holds(self._image, source.bytes, source.sha256, self.order.stat)
-            self._place_evidence(self._image, beside_its_image=judged)
+        judged = content.holds(self._image, source.bytes, source.sha256, self.order.stat)
+        if judged or os.path.isdir(paths.directory_of(self._image)):
+            self._place_evidence(self._image, self._installed_copies(), beside_its_image=judged)
 
     def sync(self) -> None:
         if self._draft:
@@ -43,151 +53,181 @@ class Keep:
             self._draft.publish()
 
     def abandon(self) -> None:
-        """Nothing was taken."""
+        if self._draft:
+            self._draft.discard()
 
     def settled(self) -> Settled:
         return Settled(self.order.job, error=self.error)
 
-    def _place_evidence(self, image: bytes, *, beside_its_image: bool) -> None:
-        evidence, inference_id = self.order.evidence, self.order.inference_id
-        if not evidence:
-            return
-        target = plain_name(image) if beside_its_image else qualified_name(image, inference_id)
-        self._changes.make_room(target)
-        if beside_its_image and not content.equals(target, evidence):
-            self._sidecars.make_way(image)
-        copies = [copy for copy in self._installed_copies() if copy != target]
+    def _place_evidence(self, image: bytes, copies: list[bytes], *, beside_its_image: bool) -> None:
+        """Move the copies that earlier steps installed, or else draft it."""
+        assert self.order.evidence
+        plain = beside_its_image and has_plain_name(image)
+        target = plain_name(image) if plain else qualified_name(image, self.order.inference_id)
+        self._batch.changes.touch(target)
+        if not self._is_the_evidence(target):
+            if plain:
+                self._batch.sidecars.make_way(image)
+            if not copies:
+                self._draft = Draft(self._partial(target), target, self.order.evidence)
         for copy in copies:
-            self._changes.move(copy, target, self._partial(target))
-        if not copies and not content.equals(target, evidence):
-            self._draft = Draft(self._partial(target), target, evidence)
+            if copy != target:
+                self._batch.changes.move(copy, target, self._partial(target))
 
     def _installed_copies(self) -> list[bytes]:
-        evidence = self.order.evidence
         names = (plain_name(self._image), qualified_name(self._image, self.order.inference_id))
-        return [name for name in names if evidence and content.equals(name, evidence)]
+        return list(filter(self._is_the_evidence, names))
+
+    def _is_the_evidence(self, path: bytes) -> bool:
+        return self.order.evidence is not None and content.equals(path, self.order.evidence)
 
     def _partial(self, beside: bytes) -> bytes:
-        return working_name(beside, self.order.inference_id, b"partial")
+        return paths.working_name(beside, self.order.inference_id, b"partial")
 
 
-class Removal(Keep):
+class _Removal(_Keep):
     """An order that takes the image and its companions out of the root."""
 
-    def __init__(
-        self, order: Order, image: bytes, sidecars: Sidecars, changes: Changes, route: Route
-    ) -> None:
-        super().__init__(order, image, sidecars, changes)
-        self._route = route
-        self._custody = Custody(image, order, route.marker_suffix)
+    def __init__(self, order: Order, batch: _Batch) -> None:
+        super().__init__(order, batch)
+        self._custody = Custody(self._image, order, batch.marker_suffix)
         self._home: bytes | None = None
 
+    def finish(self) -> None:
+        self._custody.require_unchanged()
+        super().finish()
+        if content.exists(plain_name(self._image)) and not content.exists(self._image):
+            self._batch.sidecars.set_aside(self._image)  # or the next image would arrive beside it
+
     def abandon(self) -> None:
+        super().abandon()
         self._custody.put_back()
 
     def settled(self) -> Settled:
         if self.error:
             return super().settled()
-        traces = (IMAGE, self._route.marker_suffix or IMAGE)
-        gone = not any(content.exists(self._image + suffix) for suffix in traces)
+        marker = self._image + (self._batch.marker_suffix or IMAGE)
+        gone = not content.exists(self._image) and not content.exists(marker)
         return Settled(self.order.job, gone, self._home)
 
 
-class Delete(Removal):
+class _Delete(_Removal):
     def begin(self) -> None:
         self._custody.take()
+        for copy in self._installed_copies():
+            self._batch.changes.remove(copy)
 
     def finish(self) -> None:
-        for path in (*self._installed_copies(), *self._custody.held.values()):
-            self._changes.remove(path)
+        super().finish()
+        for hidden in self._custody.held.values():
+            self._batch.changes.remove(hidden)
 
 
-class Move(Removal):
+class _Move(_Removal):
     """Archive or quarantine."""
 
+    def __init__(self, order: Order, batch: _Batch, directory: bytes) -> None:
+        super().__init__(order, batch)
+        source = order.source
+        relative = order.path if source.kind == "spool" else source.relative_path.encode()
+        self._wanted = directory + relative
+
     def begin(self) -> None:
-        order, directory = self.order, self._route.completion.directory_for(self.order.action)
-        assert directory
-        relative = (
-            order.path if order.source.kind == "spool" else order.source.relative_path.encode()
-        )
-        wanted = as_root(directory) + relative
-        names = itertools.chain([wanted], alternatives(wanted, order.source.sha256[:12]))
-        if self._custody.take():
-            self._home = next(name for name in names if self._fits(name))
-            self._changes.make_room(self._home)
+        held = self._custody.take()
+        used, free = self._names()
+        # Where an earlier try may have left evidence with no image beside it.
+        apart = [qualified_name(self._wanted, self.order.inference_id)]
+        if held:
+            self._home = next(filter(self._fits, used), free)
+            if self._home != self._wanted and not self._batch.may_rename:
+                name = paths.shown(self._wanted)
+                raise ClearlineError("COLLISION", f"{name} already holds something else")
         else:  # moved before a crash, or rewritten since it was judged
-            taken = itertools.takewhile(content.exists, names)
-            self._home = next((name for name in taken if self._has_the_image(name)), None)
-        self._place_evidence(self._home or wanted, beside_its_image=self._home is not None)
+            self._home = next(filter(self._has_the_image, used), None)
+            apart += map(plain_name, used)
+        place = self._home or self._wanted
+        self._batch.changes.make_room(place)
+        if self.order.evidence:
+            copies = [*self._installed_copies(), *filter(self._is_the_evidence, apart)]
+            self._place_evidence(place, copies, beside_its_image=self._home is not None)
 
     def finish(self) -> None:
         super().finish()
         for suffix, hidden in self._custody.held.items():
             assert self._home
-            self._changes.move(hidden, self._home + suffix, self._partial(self._home))
+            self._batch.changes.move(hidden, self._home + suffix, self._partial(self._home))
+
+    def _names(self) -> tuple[list[bytes], bytes]:
+        """Those in use, led by any that an earlier try began to fill, and the first free one."""
+        suffixes = (IMAGE, paths.EVIDENCE_SUFFIX, *self._custody.companions)
+        tags = (self.order.source.sha256[:12], self.order.inference_id)
+        used: list[bytes] = []
+        for name in paths.alternatives(self._wanted, *tags):
+            if not any(content.exists(name + suffix) for suffix in suffixes):
+                break
+            begun = self._is_the_evidence(plain_name(name))
+            used.insert(0 if begun else len(used), name)
+        return used, name
 
     def _fits(self, name: bytes) -> bool:
-        """Whether the image, its evidence and its companions can all go there without harm."""
-        fits = all(
-            not content.exists(name + suffix) or content.same(hidden, name + suffix)
-            for suffix, hidden in self._custody.held.items()
-        ) and (
-            not content.exists(plain_name(name))
-            or content.equals(plain_name(name), self.order.evidence or b"")
-            or (content.exists(name) and self._sidecars.owner(name) is not None)
-        )
-        if not fits and self._route.completion.on_collision == "fail":
-            raise ClearlineError("COLLISION", f"{shown(name)} already holds something else")
-        return fits
+        """Whether the image, its companions and its evidence can all go there without harm."""
+        for suffix, hidden in self._custody.held.items():
+            if content.exists(name + suffix) and not content.same(hidden, name + suffix):
+                return False
+        if not content.exists(plain_name(name)) or self._is_the_evidence(plain_name(name)):
+            return True
+        return content.exists(name) and self._batch.sidecars.owner(name) is not None
 
     def _has_the_image(self, name: bytes) -> bool:
         return content.holds(name, self.order.source.bytes, self.order.source.sha256)
 
 
-def settle(route: Route, root: bytes, orders: Sequence[Order], sidecars: Sidecars) -> list[Settled]:
-    changes = Changes()
-
-    def task(order: Order) -> Keep:
-        if route.completion.directory_for(order.action):
-            return Move(order, root + order.path, sidecars, changes, route)
-        if order.action == "delete":
-            return Delete(order, root + order.path, sidecars, changes, route)
-        return Keep(order, root + order.path, sidecars, changes)
-
-    tasks = [task(order) for order in orders]
-    _carry_out(tasks)
+def settle(
+    route: Route,
+    root: bytes,
+    orders: Sequence[Order],
+    sidecars: Sidecars,
+    on_progress: Callable[[], None],
+) -> list[Settled]:
+    """No two of the orders may name one file."""
+    may_rename = route.completion.on_collision != "fail"
+    batch = _Batch(root, route.marker_suffix, may_rename, sidecars, Changes())
+    destinations = {
+        action: paths.as_root(directory)
+        for action in {order.action for order in orders}
+        if (directory := route.completion.directory_for(action))
+    }
+    tasks = [_task(order, batch, destinations.get(order.action)) for order in orders]
+    _carry_out(tasks, on_progress)
     # An image that could not leave still gets its evidence beside it.
-    stuck = [task.order for task in tasks if task.error and isinstance(task, Removal)]
-    _carry_out([Keep(order, root + order.path, sidecars, changes) for order in stuck])
-    changes.sync()
+    stuck = [task for task in tasks if task.error and isinstance(task, _Removal)]
+    _carry_out([_Keep(task.order, batch) for task in stuck], on_progress)
+    batch.changes.sync()
     return [task.settled() for task in tasks]
 
 
-def _carry_out(tasks: Sequence[Keep]) -> None:
+def _task(order: Order, batch: _Batch, destination: bytes | None) -> _Keep:
+    if destination:
+        return _Move(order, batch, destination)
+    return _Delete(order, batch) if order.action == "delete" else _Keep(order, batch)
+
+
+def _carry_out(tasks: Sequence[_Keep], on_progress: Callable[[], None]) -> None:
     """Step by step across the batch, so that the disk takes all the evidence at once."""
-    for task in tasks:
-        _attempt(task, task.begin)
-    for task in tasks:
-        _attempt(task, task.sync)
-    for task in tasks:
-        _attempt(task, task.finish)
+    steps = [(task.begin, task.sync, task.finish) for task in tasks]
+    for stage in zip(*steps, strict=True):
+        for task, step in zip(tasks, stage, strict=True):
+            if not task.error:
+                _attempt(task, step)
+                on_progress()
 
 
-def _attempt(task: Keep, step: Callable[[], None]) -> None:
-    if task.error:
-        return
+def _attempt(task: _Keep, step: Callable[[], None]) -> None:
     try:
         step()
     except (OSError, ClearlineError) as error:
-        task.error = describe(error)
+        task.error = paths.describe(error)
         try:
             task.abandon()
         except (OSError, ClearlineError) as also:
-            task.error += f"; and it stays hidden until the next try: {describe(also)}"
-
-
-def describe(error: OSError | ClearlineError) -> str:
-    if isinstance(error, OSError) and (name := error.filename2 or error.filename):
-        return f"{error.strerror}: {shown(os.fsencode(name))}"
-    return str(error)
+            task.error += f"; and it stays hidden until the next try: {paths.describe(also)}"

@@ -4,8 +4,9 @@ import fcntl
 import hashlib
 import os
 import signal
+import stat
 
-from clearline.errors import InvalidInput
+from clearline.errors import ClearlineError, InvalidInput
 from clearline.files import is_on_network_share
 from clearline.sources.paths import require_regular
 
@@ -36,12 +37,10 @@ def digest(path: bytes, expected: os.stat_result) -> str:
     """Stat, hash, stat: the SHA-256 of the very version that `expected` describes."""
     descriptor = os.open(path, _READ_FLAGS)
     try:
-        hasher = hashlib.sha256()
-        for _ in range(0, min(expected.st_size, MAX_HASHED_BYTES), _CHUNK_BYTES):
-            hasher.update(os.read(descriptor, min(_CHUNK_BYTES, expected.st_size)))
+        sha256 = _hash(descriptor, expected.st_size)
         if signature(os.fstat(descriptor)) != signature(expected):
             raise InvalidInput("CHANGED_DURING_READ", "the file changed while it was read")
-        return hasher.hexdigest()
+        return sha256
     finally:
         os.close(descriptor)
 
@@ -71,15 +70,40 @@ def exists(path: bytes) -> bool:
     return os.access(path, os.F_OK, follow_symlinks=False)
 
 
-def is_being_written(path: bytes) -> bool:
-    """The kernel refuses a read lease while any local process has the file open for writing."""
+def is_plain_file(path: bytes) -> bool:
+    try:
+        return stat.S_ISREG(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def signature_at_rest(path: bytes, size: int, sha256: str) -> str | None:
+    """None unless the file has these bytes. Raises FILE_IN_USE while a writer has it open."""
     descriptor = os.open(path, _READ_FLAGS)
+    try:
+        if _has_a_writer(descriptor) and not is_on_network_share(path):
+            raise ClearlineError("FILE_IN_USE", "a writer still has the image open")
+        status = os.fstat(descriptor)
+        matches = status.st_size == size and _hash(descriptor, size) == sha256
+        return signature(status) if matches else None
+    finally:
+        os.close(descriptor)
+
+
+def _has_a_writer(descriptor: int) -> bool:
+    """The kernel then refuses a read lease. So does a network share, whoever has the file open."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
-        # Another user's file gives no lease, and a network share refuses one whoever has it open.
-        return isinstance(error, BlockingIOError) and not is_on_network_share(path)
-    finally:
-        os.close(descriptor)
+        return isinstance(error, BlockingIOError)  # another user's file gives no lease at all
     return False
+
+
+def _hash(descriptor: int, size: int) -> str:
+    hasher = hashlib.sha256()
+    left = min(size, MAX_HASHED_BYTES)
+    while left and (chunk := os.read(descriptor, min(left, _CHUNK_BYTES))):
+        hasher.update(chunk)
+        left -= len(chunk)
+    return hasher.hexdigest()

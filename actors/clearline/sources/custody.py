@@ -1,30 +1,19 @@
 """Taking an image and its companions out of their writer's reach before they are moved."""
 
-import itertools
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 
 from clearline.errors import ClearlineError, InvalidInput
 from clearline.files import rename_no_replace
 from clearline.messages import Order
 from clearline.sources import content
 from clearline.sources.camera_record import read_camera_record
-from clearline.sources.paths import CAMERA_SUFFIX, working_name
+from clearline.sources.paths import CAMERA_SUFFIX, alternatives, working_name
 
 IMAGE = b""  # the suffix of the image itself
 
 
 def hidden_image(image: bytes, inference_id: str) -> bytes:
     return working_name(image, inference_id, b"taken")
-
-
-def alternatives(path: bytes, tag: str) -> Iterator[bytes]:
-    """Names for a file whose own is taken. They keep its extension."""
-    stem, extension = os.path.splitext(path)
-    yield b"%s.%s%s" % (stem, tag.encode(), extension)
-    for number in itertools.count(2):
-        yield b"%s.%s-%d%s" % (stem, tag.encode(), number, extension)
 
 
 class Custody:
@@ -35,36 +24,37 @@ class Custody:
         self._order = order
         self._hidden = hidden_image(image, order.inference_id)
         self._marker_suffix = marker_suffix
-        self._companions = (marker_suffix, CAMERA_SUFFIX) if marker_suffix else (CAMERA_SUFFIX,)
+        self._signature: str | None = None
+        self.companions = (marker_suffix, CAMERA_SUFFIX) if marker_suffix else (CAMERA_SUFFIX,)
         self.held: dict[bytes, bytes] = {}  # hidden paths by suffix, the image last
 
     def take(self) -> bool:
         """Whether the image that was judged is now held. If not, everything is back in place."""
-        source = self._order.source
+        size, sha256 = self._order.source.bytes, self._order.source.sha256
         resumed = content.exists(self._hidden)
-        judged = resumed or content.holds(
-            self._image, source.bytes, source.sha256, self._order.stat
-        )
+        in_place = not resumed and content.holds(self._image, size, sha256, self._order.stat)
         # Companions go first: a marker taken after its image could be the next version's.
-        for suffix in self._companions:
-            if judged and not resumed and self._belongs(suffix):
-                self._hide(suffix)
-            if content.exists(self._hidden + suffix):
+        for suffix in self.companions:
+            taken = in_place and self._belongs(suffix) and self._hide(suffix)
+            if taken or content.exists(self._hidden + suffix):
                 self.held[suffix] = self._hidden + suffix
-        if resumed or (judged and self._hide(IMAGE)):
+        if resumed or (in_place and self._hide(IMAGE)):
             self.held[IMAGE] = self._hidden
-            if content.is_being_written(self._hidden):
-                raise ClearlineError("FILE_IN_USE", "a writer still has the image open")
-            if content.holds(self._hidden, source.bytes, source.sha256):
-                return True
-        self.put_back()
-        return False
+            self._signature = content.signature_at_rest(self._hidden, size, sha256)
+        if not self._signature:
+            self.put_back()
+        return bool(self.held)
+
+    def require_unchanged(self) -> None:
+        """Not every writer that has the image open can be seen, but what it writes can."""
+        if self.held and content.signature(os.lstat(self._hidden)) != self._signature:
+            raise ClearlineError("FILE_IN_USE", "a writer changed the image as it was taken")
 
     def put_back(self) -> None:
         """Return what is held. If a newer image has the name, this one arrives under another."""
         self.held = {suffix: path for suffix, path in self.held.items() if content.exists(path)}
-        names = itertools.chain([self._image], alternatives(self._image, self._order.inference_id))
-        name = next(name for name in names if self._may_return_as(name))
+        names = alternatives(self._image, self._order.inference_id)
+        name = next(filter(self._may_return_as, names))
         for suffix, hidden in reversed(self.held.items()):
             try:
                 rename_no_replace(hidden, name + suffix)
@@ -80,16 +70,23 @@ class Custody:
         )
 
     def _hide(self, suffix: bytes) -> bool:
-        with suppress(FileNotFoundError, FileExistsError):
+        try:
             rename_no_replace(self._image + suffix, self._hidden + suffix)
-            return True
-        return False
+        except (FileNotFoundError, FileExistsError):
+            return False
+        return True
 
     def _belongs(self, suffix: bytes) -> bool:
+        """A camera writes the next capture's sidecar before it replaces the image."""
         if suffix == self._marker_suffix:
-            return os.path.isfile(self._image + suffix)
+            return content.is_plain_file(self._image + suffix)
         try:
-            record = read_camera_record(self._image + suffix)
+            claim = read_camera_record(self._image + suffix)
         except InvalidInput:
             return False
-        return record is not None and record.sha256.lower() == self._order.source.sha256
+        source = self._order.source
+        return (
+            claim is not None
+            and claim.sha256.lower() == source.sha256
+            and source.capture_id in (None, claim.capture.capture_id)
+        )

@@ -3,11 +3,11 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from clearline.files import rename_no_replace, sync_directory
 from clearline.sources import content
+from clearline.sources.paths import directory_of
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
@@ -20,7 +20,7 @@ class Draft:
 
     def __init__(self, partial: bytes, target: bytes, data: bytes) -> None:
         self._partial = partial
-        self.target = target
+        self._target = target
         self._descriptor = os.open(partial, _WRITE_FLAGS, 0o666)
         try:
             while data:
@@ -32,15 +32,17 @@ class Draft:
             raise
 
     def sync(self) -> None:
-        with _removed_on_error(self._partial):
-            try:
-                os.fsync(self._descriptor)
-            finally:
-                os.close(self._descriptor)
+        try:
+            os.fsync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
 
     def publish(self) -> None:
-        with _removed_on_error(self._partial):
-            rename_no_replace(self._partial, self.target)
+        rename_no_replace(self._partial, self._target)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._partial)
 
 
 class Changes:
@@ -50,11 +52,11 @@ class Changes:
         self._directories: set[bytes] = set()
 
     def touch(self, path: bytes) -> None:
-        self._directories.add(path[: path.rindex(b"/") + 1])
+        self._directories.add(directory_of(path))
 
     def make_room(self, path: bytes) -> None:
         """Create the directories above `path`."""
-        directory = path[: path.rindex(b"/") + 1]
+        directory = directory_of(path)
         if directory not in self._directories and not os.path.isdir(directory):
             self.make_room(directory[:-1])
             with suppress(FileExistsError):
@@ -86,7 +88,7 @@ class Changes:
 
 
 def _copy(source: bytes, target: bytes, partial: bytes) -> None:
-    with _removed_on_error(partial):
+    try:
         with open(source, "rb") as old, open(os.open(partial, _WRITE_FLAGS, 0o600), "wb") as new:
             shutil.copyfileobj(old, new)
             new.flush()
@@ -94,12 +96,6 @@ def _copy(source: bytes, target: bytes, partial: bytes) -> None:
                 shutil.copystat(source, partial)
             os.fsync(new)
         rename_no_replace(partial, target)
-
-
-@contextmanager
-def _removed_on_error(partial: bytes) -> Iterator[None]:
-    try:
-        yield
     except OSError:
         with suppress(OSError):
             os.unlink(partial)

@@ -1,8 +1,10 @@
 """Evidence sidecars. The plain name beside an image always describes that very image."""
 
 import hashlib
+import itertools
 import os
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
@@ -10,48 +12,62 @@ from clearline.errors import ClearlineError, InvalidInput
 from clearline.records import Record
 from clearline.sources import content
 from clearline.sources.durable import Changes
-from clearline.sources.paths import EVIDENCE_SUFFIX, shown, working_name
+from clearline.sources.paths import EVIDENCE_SUFFIX, extended, shown, working_name
 
 _MAX_BYTES = 16 << 20
 
 
 class _Sidecar(Record, frozen=True):
-    inference_id: str
+    inference_id: Annotated[str, msgspec.Meta(pattern=r"^[a-z2-7]{26}\Z")]  # goes into a name
+    written_at_ms: int
 
 
 def plain_name(image: bytes) -> bytes:
     return image + EVIDENCE_SUFFIX
 
 
+def has_plain_name(image: bytes) -> bool:
+    """False if the image's own name leaves no room for the suffix."""
+    return extended(image, EVIDENCE_SUFFIX) == image + EVIDENCE_SUFFIX
+
+
 def qualified_name(image: bytes, inference_id: str) -> bytes:
     """For evidence of a version that is no longer there, or of an earlier inference."""
-    return b"%s.%s%s" % (image, inference_id.encode(), EVIDENCE_SUFFIX)
+    return extended(image, b"." + inference_id.encode() + EVIDENCE_SUFFIX)
 
 
 class Sidecars:
     """Deals with a sidecar that is already there. One that the ledger does not know is left be."""
 
-    def __init__(self, ledger_knows: Callable[[str, str], bool]) -> None:
+    def __init__(self, ledger_knows: Callable[[str, str, int], bool]) -> None:
         self._ledger_knows = ledger_knows
 
     def owner(self, image: bytes) -> str | None:
         """The `inferenceId` of the sidecar beside `image`, if we wrote it."""
+        if not content.is_plain_file(plain_name(image)):
+            return None
         try:
             data = content.read(plain_name(image), _MAX_BYTES)
-            inference_id = msgspec.json.decode(data, type=_Sidecar).inference_id
-        except (OSError, ValueError, RecursionError, InvalidInput, msgspec.DecodeError):
+            sidecar = msgspec.json.decode(data, type=_Sidecar)
+        except (PermissionError, ValueError, RecursionError):
             return None
-        ours = self._ledger_knows(inference_id, hashlib.sha256(data).hexdigest())
-        return inference_id if ours else None
+        sha256 = hashlib.sha256(data).hexdigest()
+        ours = self._ledger_knows(sidecar.inference_id, sha256, sidecar.written_at_ms)
+        return sidecar.inference_id if ours else None
 
     def set_aside(self, image: bytes) -> bool:
         """Free the plain name, unless a stranger's file has it."""
-        if not content.exists(plain_name(image)):
+        sidecar = plain_name(image)
+        if not content.exists(sidecar):
             return True
         if inference_id := self.owner(image):
+            tags = itertools.chain(
+                [inference_id], (f"{inference_id}-{n}" for n in itertools.count(2))
+            )
+            names = (qualified_name(image, tag) for tag in tags)
+            aside = next(n for n in names if not content.exists(n) or content.same(sidecar, n))
             changes = Changes()
-            partial = working_name(image, inference_id, b"partial")
-            changes.move(plain_name(image), qualified_name(image, inference_id), partial)
+            changes.move(sidecar, aside, working_name(image, inference_id, b"partial"))
             changes.sync()
         return inference_id is not None
 

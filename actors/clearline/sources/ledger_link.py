@@ -22,7 +22,8 @@ class LedgerLink(Protocol):
 
     def known_files(self, route: str) -> dict[bytes, Known]: ...
 
-    def knows_evidence(self, inference_id: str, sha256: str) -> bool: ...
+    def knows_evidence(self, inference_id: str, sha256: str, written_at_ms: int) -> bool:
+        """Whether it is on record, or older than anything that the ledger still keeps."""
 
     def shared_paths(self, route: str) -> set[bytes]:
         """The files that more than one unfinished job needs."""

@@ -5,6 +5,7 @@ which is how each job here ends. So this listens one layer below it, on the shar
 """
 
 import logging
+import warnings
 from collections.abc import Callable
 
 from watchdog.observers.inotify_c import (
@@ -19,6 +20,9 @@ from watchdog.observers.inotify_c import (
 from clearline.sources.paths import EVIDENCE_SUFFIX, WORKING_PREFIX
 
 log = logging.getLogger(__name__)
+
+# A directory that was renamed is watched again, under its new name.
+warnings.filterwarnings("ignore", "Callback with id", RuntimeWarning, __name__)
 
 _EVENTS = Mask(
     InotifyConstants.IN_CREATE
@@ -39,12 +43,11 @@ class Notifications:
         self._lost = lost
         self._id = CallbackId(id(self))
         self._directories: dict[WatchDescriptor, bytes] = {}
-        self._watches: dict[bytes, tuple[int, WatchDescriptor]] = {}
+        self._inodes: dict[bytes, int] = {}
         self._warned = False
 
     def watch(self, directory: bytes, inode: int) -> None:
-        known_inode, descriptor = self._watches.get(directory, (None, None))
-        if known_inode == inode and descriptor in self._directories:
+        if self._inodes.get(directory) == inode:
             return
         try:
             inotify = InotifyFD.get_instance()
@@ -54,13 +57,14 @@ class Notifications:
                 log.warning("only walks will find new files in %r: %s", self._root, error)
             self._warned = True
             return
+        self.on_watch_deleted(descriptor)  # if it had another name
         self._directories[descriptor] = directory
-        self._watches[directory] = (inode, descriptor)
+        self._inodes[directory] = inode
 
     def close(self) -> None:
         watches = [(descriptor, self._id) for descriptor in list(self._directories)]
         self._directories.clear()
-        self._watches.clear()
+        self._inodes.clear()
         if watches:
             InotifyFD.get_instance().remove_callbacks(watches)
 
@@ -73,7 +77,7 @@ class Notifications:
 
     def on_watch_deleted(self, wd: WatchDescriptor) -> None:
         if (directory := self._directories.pop(wd, None)) is not None:
-            self._watches.pop(directory, None)
+            self._inodes.pop(directory, None)
 
     def on_queue_overflow(self) -> None:
         """The watches survive an overflow."""

@@ -1,17 +1,20 @@
 """Names below a root: which are ours, which are safe to follow, and how they are shown."""
 
+import itertools
 import os
 import re
 import stat
+from collections.abc import Iterator
 
-from clearline.errors import InvalidInput
+from clearline.errors import ClearlineError, InvalidInput
 
 EVIDENCE_SUFFIX = b".inference.json"
 CAMERA_SUFFIX = b".json"
 WORKING_PREFIX = b".clearline-"
 CAMERA_WORKING_PREFIX = b".camera-adapter-"
 
-_MAX_PATH_BYTES = 1024
+MAX_PATH_LENGTH = 1024  # of a result's `relativePath`
+MAX_NAME_BYTES = 255
 
 
 def shown(path: bytes) -> str:
@@ -31,19 +34,21 @@ def normalised(supplied: str) -> bytes:
     if ".." in parts:
         raise InvalidInput("PATH_ESCAPE", "the path must not contain '..'")
     path = "/".join(parts).encode()
-    if not path or b"\0" in path or len(path) > _MAX_PATH_BYTES:
+    if not path or b"\0" in path or len(path) > MAX_PATH_LENGTH:
         raise InvalidInput("MALFORMED_RELATIVE_PATH", "the path is empty, too long or holds a NUL")
     return path
 
 
+def require_no_links(root: bytes, directory: bytes) -> None:
+    real_root, real = os.path.realpath(root), os.path.realpath(root + directory)
+    if real != os.path.normpath(os.path.join(real_root, directory)):
+        inside = os.path.commonpath([real_root, real]) == real_root
+        raise InvalidInput("SYMLINK" if inside else "PATH_ESCAPE", "the path leads through a link")
+
+
 def contained_stat(root: bytes, path: bytes) -> os.stat_result:
     """The stat of a plain file that no link takes out of `root`. Nothing is opened."""
-    directory = os.path.dirname(root + path)
-    expected = os.path.join(os.path.realpath(root), os.path.dirname(path)).rstrip(b"/")
-    real = os.path.realpath(directory)
-    if real != expected:
-        inside = real.startswith(os.path.realpath(root) + b"/")
-        raise InvalidInput("SYMLINK" if inside else "PATH_ESCAPE", "the path leads through a link")
+    require_no_links(root, directory_of(path))
     try:
         status = os.lstat(root + path)
     except OSError as error:
@@ -63,10 +68,38 @@ def as_root(directory: os.PathLike[str]) -> bytes:
     return os.path.join(os.fsencode(directory), b"")
 
 
+def directory_of(path: bytes) -> bytes:
+    """With its trailing slash, or empty at the top of a relative path."""
+    return path[: path.rfind(b"/") + 1]
+
+
+def extended(path: bytes, suffix: bytes, spare: int = 0) -> bytes:
+    """`path + suffix`, with the name cut short if it must be to leave `spare` bytes."""
+    directory = directory_of(path)
+    name, room = path[len(directory) :], max(0, MAX_NAME_BYTES - len(suffix) - spare)
+    if len(name) > room:
+        name = name[:room].decode(errors="ignore").encode()
+    return directory + name + suffix
+
+
+def alternatives(path: bytes, *tags: str) -> Iterator[bytes]:
+    """The name, then others for when it is taken. They keep its extension."""
+    yield path
+    stem, extension = os.path.splitext(path)
+    numbered = (f"{tags[-1]}-{number}" for number in itertools.count(2))
+    for tag in itertools.chain(tags, numbered):
+        yield extended(stem, b"." + tag.encode() + extension, spare=len(EVIDENCE_SUFFIX))
+
+
 def working_name(beside: bytes, inference_id: str, purpose: bytes) -> bytes:
     """A hidden name that depends only on the job, so that a repeat finds what a crash left."""
-    directory = beside[: beside.rindex(b"/") + 1]
-    return b"%s%s%s.%s" % (directory, WORKING_PREFIX, inference_id.encode(), purpose)
+    return b"%s%s%s.%s" % (directory_of(beside), WORKING_PREFIX, inference_id.encode(), purpose)
+
+
+def describe(error: OSError | ClearlineError) -> str:
+    if isinstance(error, OSError) and (name := error.filename2 or error.filename):
+        return f"{error.strerror}: {shown(os.fsencode(name))}"
+    return str(error)
 
 
 _REFUSED_KINDS = {

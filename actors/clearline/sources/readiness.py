@@ -12,6 +12,8 @@ from clearline.sources import content
 from clearline.sources.camera_record import read_camera_record
 from clearline.sources.paths import CAMERA_SUFFIX
 
+_QUIET_AFTER_EARLY_MARKER_SECS = 1.0
+
 
 class Proof(NamedTuple):
     claim: Claim | None = None  # still to be checked against the bytes
@@ -51,22 +53,6 @@ class CameraSidecar(Prover):
         return Proof(claim) if claim else None
 
 
-class Marker(Prover):
-    def __init__(self, suffix: str) -> None:
-        self.suffix: bytes = os.fsencode(suffix)
-
-    def prove(self, image: bytes, status: os.stat_result, earlier: Known | None) -> Proof | None:
-        if not content.exists(image + self.suffix):
-            return None
-        marker = os.lstat(image + self.suffix)
-        identity = f"{marker.st_ino}:{marker.st_mtime_ns}"  # which our own renames leave alone
-        if earlier:
-            written = min(status.st_mtime_ns, status.st_ctime_ns)
-            if identity == earlier.marker or marker.st_ctime_ns < written:
-                return None  # it spoke for the earlier version
-        return Proof(marker=identity)
-
-
 class Stability(Prover):
     def __init__(self, quiet_secs: float, clock: Callable[[], float]) -> None:
         self._quiet_secs = quiet_secs
@@ -98,12 +84,32 @@ class Stability(Prover):
                 yield image
 
 
+class Marker(Stability):
+    """A marker that came before its image, as when a folder is copied, needs a quiet moment too."""
+
+    def __init__(self, suffix: str, clock: Callable[[], float]) -> None:
+        super().__init__(_QUIET_AFTER_EARLY_MARKER_SECS, clock)
+        self.suffix: bytes = os.fsencode(suffix)
+
+    def prove(self, image: bytes, status: os.stat_result, earlier: Known | None) -> Proof | None:
+        if not content.exists(image + self.suffix):
+            return None
+        marker = os.lstat(image + self.suffix)
+        identity = f"{marker.st_ino}:{marker.st_mtime_ns}"  # which our own renames leave alone
+        early = marker.st_ctime_ns < min(status.st_mtime_ns, status.st_ctime_ns)
+        if earlier and (early or identity == earlier.marker):
+            return None  # it spoke for the earlier version
+        if (early or not status.st_size) and not super().prove(image, status, earlier):
+            return None
+        return Proof(marker=identity)
+
+
 def prover_for(readiness: Readiness, clock: Callable[[], float]) -> Prover:
     match readiness.mode:
         case "cameraSidecar":
             return CameraSidecar()
         case "marker":
-            return Marker(readiness.marker_suffix)
+            return Marker(readiness.marker_suffix, clock)
         case "stability":
             return Stability(readiness.quiet_secs, clock)
         case "cameraStatus":

@@ -1,6 +1,7 @@
 """Reading jobs' files for a cell, so that a mount that hangs fails its own jobs and no others."""
 
 import asyncio
+import errno
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,8 @@ from clearline.sources.paths import as_root
 from clearline.vision.limits import MAX_IMAGE_BYTES
 
 ROOT_UNREACHABLE = "ROOT_UNREACHABLE"
+
+_NO_LONGER_PLAIN = Failure("INPUT_CHANGED", "it is no longer a plain file", "permanent")
 
 
 class Reader:
@@ -57,8 +60,10 @@ class _RootReader:
         except (FileNotFoundError, NotADirectoryError):
             return Failure("INPUT_MISSING", "the file is no longer there", "permanent")
         except InvalidInput:
-            return Failure("INPUT_CHANGED", "it is no longer a plain file", "permanent")
+            return _NO_LONGER_PLAIN
         except OSError as error:
+            if error.errno == errno.ELOOP:
+                return _NO_LONGER_PLAIN
             return Failure("INPUT_UNREADABLE", str(error.strerror), "transient")
         finally:
             self._reading_since = None

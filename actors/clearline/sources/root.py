@@ -3,13 +3,10 @@
 import fcntl
 import os
 import threading
-from collections.abc import Iterable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from clearline.sources.completion import describe
-from clearline.sources.durable import Draft
-from clearline.sources.paths import WORKING_PREFIX, as_root
+from clearline.sources.paths import WORKING_PREFIX, as_root, describe
 
 
 class _Lock:
@@ -37,7 +34,8 @@ class _Lock:
 class Root:
     def __init__(self, directory: Path, inode: int | None) -> None:
         self.directory = directory
-        self.inode = inode
+        self.path = as_root(directory)
+        self.inode = inode  # None until it has been seen; only then is it created if missing
         self._identity: tuple[int, int] | None = None
         self._lock: _Lock | None = None
 
@@ -46,7 +44,7 @@ class Root:
         try:
             if self.inode is None:
                 self.directory.mkdir(parents=True, exist_ok=True)
-            status = os.stat(as_root(self.directory))
+            status = os.stat(self.path)
             if has_files and self.inode not in (None, status.st_ino) and self._is_empty():
                 return f"{self.directory} has been replaced by an empty directory"
             if self._identity != (status.st_dev, status.st_ino) or not mutated:
@@ -68,14 +66,17 @@ class Root:
             return next(entries, None) is None
 
 
-def why_unwritable(directories: Iterable[Path], route: str) -> str | None:
+def why_unwritable(directory: Path, size: int, route: str) -> str | None:
     """Found out by writing, which a full disk, a read-only mount and a wrong owner all refuse."""
-    for directory in directories:
-        probe = as_root(directory) + WORKING_PREFIX + route.encode() + b".probe"
+    probe = as_root(directory) + WORKING_PREFIX + route.encode() + b".probe"
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            directory.mkdir(parents=True, exist_ok=True)
-            Draft(probe, probe, bytes(8192)).sync()
+            os.posix_fallocate(descriptor, 0, size)
+        finally:
+            os.close(descriptor)
             os.unlink(probe)
-        except OSError as error:
-            return f"cannot write in {directory}: {error.strerror}"
+    except OSError as error:
+        return f"cannot write in {directory}: {error.strerror}"
     return None

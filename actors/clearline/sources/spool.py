@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from wcmatch import glob
 
@@ -15,6 +16,7 @@ from clearline.sources.readiness import Proof, prover_for
 
 _GLOB_FLAGS = glob.GLOBSTAR | glob.IGNORECASE | glob.BRACE | glob.FORCEUNIX
 _NEVER_INPUT = (paths.WORKING_PREFIX, paths.CAMERA_WORKING_PREFIX)
+_NO_CAPTURE = Capture()
 
 
 class Spool:
@@ -39,6 +41,7 @@ class Spool:
         self._metadata = (paths.CAMERA_SUFFIX, self.prover.suffix or paths.CAMERA_SUFFIX)
         self._refused: dict[bytes, str] = {}
         self._unproven: dict[bytes, tuple[str, str]] = {}  # signature and digest, to hash once
+        self._unlinked: set[bytes] = set()  # directories that were reached by no link just now
 
     def walk(self, enter: Callable[[bytes, int], None], start: bytes = b"") -> Iterator[None]:
         """Look at every file below `start`, in a fixed order, yielding after each."""
@@ -51,15 +54,12 @@ class Spool:
             unseen.discard(directory[:-1])
             for path in files:
                 unseen.discard(path)
-                self.look(path)
+                if path not in self.admissions:
+                    self.look(path)
                 yield
         for path in unseen:
             self._forget(path)
             yield
-
-    def image_of(self, changed: bytes) -> bytes:
-        """The image to look at when this file changes."""
-        return changed.removesuffix(self.prover.suffix or b"")
 
     def look(self, path: bytes) -> None:
         known = self.known.get(path)
@@ -98,6 +98,7 @@ class Spool:
     def take_findings(self) -> tuple[list[Admission], list[Refusal], list[bytes]]:
         findings = list(self.admissions.values()), self._refusals, self._vanished
         self.admissions, self._refusals, self._vanished = {}, [], []
+        self._unlinked.clear()
         return findings
 
     def _prove(self, path: bytes, status: os.stat_result, known: Known | None) -> Proof | None:
@@ -111,6 +112,7 @@ class Spool:
         known = self.known.get(path)
         if not proof and not known:
             return
+        relative_path = self._vet(path)
         signature = content.signature(status)
         hashed_at, sha256 = self._unproven.get(path, ("", ""))
         if hashed_at != signature:
@@ -119,15 +121,27 @@ class Spool:
         if known and known.sha256 == sha256:
             proof = proof or Proof(marker=known.marker)  # these bytes have been proved before
         elif known:
-            self._sidecars.set_aside(self.root + path)  # it describes the earlier version
+            with suppress(OSError):  # installing the next evidence tries again, and says why not
+                self._sidecars.set_aside(self.root + path)  # it describes the earlier version
         if not proof:
             return
         proof.check(status.st_size, sha256)
         del self._unproven[path]
         self._refused.pop(path, None)
-        capture = proof.claim.capture if proof.claim else Capture()
-        source = capture.source("spool", paths.shown(path), status.st_size, sha256)
+        capture = proof.claim.capture if proof.claim else _NO_CAPTURE
+        source = capture.source("spool", relative_path, status.st_size, sha256)
         self.admissions[path] = Admission(path, Known(signature, sha256, proof.marker), source)
+
+    def _vet(self, path: bytes) -> str:
+        """The path as results show it. A notification may come from behind a new link."""
+        directory = paths.directory_of(path)
+        if directory and directory not in self._unlinked:
+            paths.require_no_links(self.root, directory)
+            self._unlinked.add(directory)
+        text = paths.shown(path)
+        if len(text) > paths.MAX_PATH_LENGTH:
+            raise InvalidInput("PATH_TOO_LONG", f"it is over {paths.MAX_PATH_LENGTH} characters")
+        return text
 
     def _list(
         self, directory: bytes, enter: Callable[[bytes, int], None]
@@ -142,7 +156,7 @@ class Spool:
                     path = directory + entry.name
                     if entry.is_dir(follow_symlinks=False):
                         directories.append(path + b"/")
-                    elif entry.is_symlink() and entry.is_dir():
+                    elif entry.is_symlink() and os.path.isdir(entry.path):
                         self._refuse(path, "SYMLINK", "a linked directory is not entered")
                     elif not path.endswith(self._metadata):
                         files.append(path)
@@ -160,11 +174,11 @@ class Spool:
             return
         self._refused.pop(path, None)
         self._unproven.pop(path, None)
-        if self.known.pop(path, None):
+        if path in self.known:
             self._vanished.append(path)
 
     def _is_input(self, path: bytes) -> bool:
-        if path.endswith(self._metadata) or os.path.basename(path).startswith(_NEVER_INPUT):
+        if path.endswith(self._metadata) or path.rpartition(b"/")[2].startswith(_NEVER_INPUT):
             return False
         text = os.fsdecode(path)
         return self._included(text) and not self._excluded(text)

@@ -1,9 +1,8 @@
 """When a spool is looked at: on a notification, a timer, a camera's word, and every walk."""
 
 import math
-import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from msgspec.structs import replace
@@ -13,7 +12,6 @@ from clearline.messages import Assignment, Claim, Known, RootHealth, Settle, Set
 from clearline.site.config import Discovery, SpoolSource
 from clearline.sources.ledger_link import LedgerLink
 from clearline.sources.notifications import Notifications
-from clearline.sources.paths import as_root
 from clearline.sources.spool import Spool
 from clearline.sources.worker import Worker
 
@@ -24,13 +22,19 @@ _OFFER_AGAIN_SECS = 0.05
 
 
 class SpoolWorker(Worker):
-    def __init__(self, assignment: Assignment, discovery: Discovery, ledger: LedgerLink) -> None:
-        super().__init__(assignment, discovery, ledger)
-        self._notifications = Notifications(as_root(self.root.directory), self._nudge, self._lost)
+    def __init__(
+        self,
+        assignment: Assignment,
+        discovery: Discovery,
+        ledger: LedgerLink,
+        clock: Callable[[], float],
+    ) -> None:
+        super().__init__(assignment, discovery, ledger, clock)
+        self._notifications = Notifications(self.root.path, self._nudge, self._lost)
         self._known: dict[bytes, Known] = {}
         self._spool: Spool | None = None
         self._spool_for: tuple[object, ...] = ()
-        self._nudged: deque[tuple[bytes, bool]] = deque()
+        self._nudged: OrderedDict[bytes, bool] = OrderedDict()  # true for a directory
         self._deferred: list[bytes] = []
         self._walking: deque[Iterator[None]] = deque()
         self._walk_at = 0.0
@@ -38,8 +42,11 @@ class SpoolWorker(Worker):
         self._walks = self._nudges = self._admitted = 0
 
     def run(self) -> None:
-        self._known = self.ledger.known_files(self.route_id)
+        self.recall()
         super().run()
+
+    def recall(self) -> None:
+        self._known = self.ledger.known_files(self.route_id)
 
     def has_files(self) -> bool:
         return bool(self._known)
@@ -91,16 +98,16 @@ class SpoolWorker(Worker):
             self._answer_rescans()
             return math.inf
         spool = self._current_spool()
-        began = time.monotonic()
+        began = self.clock()
         for _ in self._looks(spool):
-            self.active_at = now = time.monotonic()
+            self.active_at = now = self.clock()
             if now - began > _TURN_SECS or len(spool.admissions) >= _TURN_ADMISSIONS:
                 self._report(spool)
                 return 0
         self._report(spool)
         self._answer_rescans()
         timers = (self._walk_at, spool.prover.next_due() or self._walk_at)
-        return _OFFER_AGAIN_SECS if self._deferred else min(timers) - time.monotonic()
+        return _OFFER_AGAIN_SECS if self._deferred else min(timers) - self.clock()
 
     def close(self) -> None:
         self._notifications.close()
@@ -109,19 +116,19 @@ class SpoolWorker(Worker):
 
     def _looks(self, spool: Spool) -> Iterator[None]:
         """Look at one file after another, the most pressing first."""
-        self._nudged.extend((path, False) for path in self._deferred)
+        self._nudged.update(dict.fromkeys(self._deferred, False))
         self._deferred.clear()
         while self._nudged:
-            path, is_directory = self._nudged.popleft()
+            path, is_directory = self._nudged.popitem(last=False)
             if is_directory:
                 self._walking.append(spool.walk(self._notifications.watch, path + b"/"))
-            elif (image := spool.image_of(path)) not in spool.admissions:
-                spool.look(image)
-            else:  # it may have changed since the look a moment ago
-                self._deferred.append(image)
+            elif path in spool.admissions:  # it may have changed since the look a moment ago
+                self._deferred.append(path)
+            else:
+                spool.look(path)
             yield
         yield from spool.look_at_due()
-        if not self._walking and time.monotonic() >= self._walk_at:
+        if not self._walking and self.clock() >= self._walk_at:
             self._walking.append(self._whole_walk(spool))
         while self._walking:
             for _ in self._walking[0]:  # not `yield from`, which would close it with this turn
@@ -131,12 +138,16 @@ class SpoolWorker(Worker):
     def _whole_walk(self, spool: Spool) -> Iterator[None]:
         self._walk_at = math.inf
         yield from spool.walk(self._notifications.watch)
-        self._walk_at = min(self._walk_at, time.monotonic() + self.discovery.rescan_secs)
+        self._walk_at = min(self._walk_at, self.clock() + self.discovery.rescan_secs)
         self._walks += 1
 
     def _report(self, spool: Spool) -> bool:
         """Whether the ledger took every admission."""
         admissions, refusals, vanished = spool.take_findings()
+        if vanished and not self.check_root():  # it is the root that has gone, not its files
+            vanished = []
+        for path in vanished:
+            self._known.pop(path, None)
         if not (admissions or refusals or vanished):
             return True
         ids = self.admit(admissions, refusals, vanished)
@@ -155,7 +166,7 @@ class SpoolWorker(Worker):
         spool_for = (source, self.root.inode)
         if not self._spool or spool_for != self._spool_for:
             self._notifications.close()
-            self._spool = Spool(source, self._known, self.sidecars, time.monotonic)
+            self._spool = Spool(source, self._known, self.sidecars, self.clock)
             self._spool_for = spool_for
             self._start_over()
         return self._spool
@@ -177,10 +188,12 @@ class SpoolWorker(Worker):
 
     def _nudge(self, path: bytes, is_directory: bool) -> None:
         self._nudges += 1
-        self._nudged.append((path, is_directory))
+        if self._spool and not is_directory:  # a marker or a sidecar stands for its image
+            path = path.removesuffix(self._spool.prover.suffix or b"")
+        self._nudged[path] = is_directory
         if not self.wake.is_set():
             self.wake.set()
 
     def _lost(self) -> None:
-        self._walk_at = time.monotonic() + self.discovery.debounce_ms / 1000
+        self._walk_at = self.clock() + self.discovery.debounce_ms / 1000
         self.wake.set()
