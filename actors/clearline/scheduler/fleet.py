@@ -91,9 +91,6 @@ class Fleet:
                 self._blame.pardon(cell.id)
                 self._seat(cell.id, cell.seat)
 
-    def greet(self, hello: Hello) -> None:
-        self.process_started(hello.cell, hello.started)
-
     def process_started(self, name: str, started: int) -> None:
         """The quickest proof that the one before has died. Ray cannot call the new one just yet."""
         cell = self.cells.get(name)

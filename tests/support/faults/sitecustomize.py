@@ -57,6 +57,8 @@ def trap_runtime(runtime):
 
         def run(self, names, feeds):
             outputs = super().run(names, feeds)
+            if "input" not in feeds:
+                return outputs
             red, _, blue = feeds["input"].mean(axis=(2, 3)).T
             if ((blue > 0.9) & (red < 0.1)).any() and reach("run") == "nan":
                 outputs[0][:] = float("nan")
