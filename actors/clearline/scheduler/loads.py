@@ -125,6 +125,7 @@ class Loads:
 
     def _failed(self, cell: CellLink, model: Tracked, failure: Failure) -> None:
         context = self._context
+        context.events.counters["loadFailures"] += 1
         model.failed_loads[cell.id] += 1
         failures = model.failed_loads[cell.id]
         if failure.code == OUT_OF_MEMORY:
