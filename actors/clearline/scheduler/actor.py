@@ -16,7 +16,7 @@ from clearline.files import locked
 from clearline.ledger import intake, jobs, notes, results, retention
 from clearline.ledger.database import open_ledger, refuse_network_share
 from clearline.ledger.generations import Generations
-from clearline.messages import Admit, Hello
+from clearline.messages import Admit
 from clearline.scheduler.cluster import RayCluster
 from clearline.scheduler.commits import Commits
 from clearline.scheduler.context import Context
@@ -60,9 +60,6 @@ class SchedulerActor:
         answer = getattr(self._verbs, name)(*arguments)
         return await answer if inspect.isawaitable(answer) else answer
 
-    async def hello(self, hello: Hello) -> None:
-        self._site.fleet.greet(hello)
-
     async def cell_started(self, cell: str, started: int) -> None:
         self._site.fleet.process_started(cell, started)
 
@@ -75,7 +72,7 @@ class SchedulerActor:
     async def known_files(self, route: str) -> list[tuple[bytes, str, str, str | None]]:
         return intake.known_files(self._db, route)
 
-    async def knows_evidence(self, inference_id: str, sha256: str, written_at_ms: int = 0) -> bool:
+    async def knows_evidence(self, inference_id: str, sha256: str, written_at_ms: int) -> bool:
         known = results.knows_evidence(self._db, inference_id, sha256)
         return known or retention.was_pruned(self._db, written_at_ms)
 
