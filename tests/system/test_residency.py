@@ -1,5 +1,6 @@
 """More models than a real site can hold, and models that it cannot hold at all."""
 
+import json
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from onnx.helper import make_node
 
 from clearline.errors import ClearlineError
 from clearline.executor.devices import MIB, Host
-from tests.support.corpus import serve_corpus, sizes_past
+from tests.support.corpus import serve_corpus, sized_bundle, sizes_past
 from tests.support.graphs import SIDE, colour_bundle, make_graph, write_bundle
 from tests.support.pictures import picture
 from tests.support.sites import files_in, spool_route
@@ -117,7 +118,7 @@ def test_two_places_serve_a_pin_and_four_models_while_two_others_are_blocked(sit
     assert scheduler_of(site).recycle_count == 0
 
 
-def test_the_corpus_is_served_within_a_budget_of_host_memory(site):
+def test_a_budget_of_host_memory_serves_the_corpus_and_refuses_an_understated_model(site):
     total_mib = Host().device.total_mib
     percent = math.ceil(100 * 230 / total_mib)
     budget_mib = total_mib * percent // 100
@@ -126,6 +127,18 @@ def test_the_corpus_is_served_within_a_budget_of_host_memory(site):
     sizes = sizes_past(budget_mib * 0.7, budget_mib // 20, budget_mib // 5, count=6)
     assert sum(sizes) > budget_mib
     serve_corpus(site, sizes, total_mib, percent, images=40, rate=40, session_mib=4)
+
+    sized_bundle(site.directory / "understated", budget_mib, seed=0, estimate_mib=1)
+    document = json.loads(site.file.read_text())
+    document["models"].append({"id": "understated", "uri": "understated"})
+    document["routes"].append(spool_route("understated", "understated"))
+    site.file.write_text(json.dumps(document))
+    site.command("reload", expect=1)
+    assert "MODEL_TOO_LARGE" in site.route_status("understated").detail
+    understated = digests(site)["understated"]
+    eventually(lambda: understated not in scheduler_of(site).cells[0].resident)
+    fill(site, "m0", 1, first=100)
+    site.wait_for_state("COMPLETED", 41)
 
 
 def test_two_cells_share_a_hot_model(site):
