@@ -1,6 +1,6 @@
 """What the scheduler's verbs answer, to the client, the command line and the bus alike."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -230,3 +230,36 @@ class Replayed(Record, frozen=True):
     after: Decision | None  # None if it could not be run
     changed: bool
     skipped: str | None  # why not
+
+
+class HeldModel(Record, frozen=True):
+    handle: int
+    id: str
+    version: str
+    digest: str
+
+
+class PipelineResult(Record, frozen=True, rename=None):
+    pipeline: int
+    sequence: int  # from 1; a number that anyone has seen is never given again
+    source_timestamp_us: int  # 0 for a file
+    decode_us: int
+    process_us: int
+    frame_us: int  # those two
+    result: dict[str, Any]  # as JSON values
+
+
+class PipelineView(Record, frozen=True, kw_only=True, rename=None, omit_defaults=False):
+    id: int
+    source: str  # without its credentials
+    model: int  # a handle
+    model_id: str
+    limit: int
+    interval_ms: int
+    done: bool = False
+    sequence: int = 0  # of the latest result
+    busy_frames: int = 0
+    stale_frames_dropped: int = 0
+    decode_errors: int = 0
+    reconnects: int = 0
+    last_error: str | None = None  # why it ended or, until then, why it is not connected

@@ -7,16 +7,21 @@ from typing import Annotated, Literal
 
 import typer
 
-import clearline
-from clearline.cli.common import Address, SiteFile, SiteName, print_json, printable
+from clearline.cli.common import Address, SiteFile, SiteName, connected, print_json, printable
 from clearline.errors import ClearlineError
 
 app = typer.Typer()
 
+Bundle = Annotated[str, typer.Argument(help="A bundle's path, or a resident model's handle.")]
+
+
+def path_or_handle(bundle: str) -> str | int:
+    return int(bundle) if bundle.isdecimal() and not Path(bundle).exists() else bundle
+
 
 @app.command()
 def infer(
-    bundle: Annotated[str, typer.Argument(help="A bundle's path, or a resident model's handle.")],
+    bundle: Bundle,
     source: Annotated[
         str,
         typer.Argument(
@@ -46,19 +51,18 @@ def infer(
     from clearline.client.model_bundle import ModelBundle
     from clearline.client.runner import Runner
 
-    wanted = int(bundle) if bundle.isdecimal() and not Path(bundle).exists() else bundle
+    wanted = path_or_handle(bundle)
     failed = False
     with ExitStack() as stack:
         site = site if site or address else _running_here()
         if site or address:
-            client = stack.enter_context(clearline.connect(site, address=address, name=name))
+            client = stack.enter_context(connected(site, address, name))
             model = ModelBundle(wanted, site=client)
         else:
             model = ModelBundle(wanted, host=LocalHost(mode))
         stack.enter_context(model)
-        for outcome in Runner(model, count=count, max_age_ms=max_age, annotate=annotate).run(
-            source
-        ):
+        runner = Runner(model, count=count, max_age_ms=max_age, annotate=annotate)
+        for outcome in runner.run(source):
             if isinstance(outcome, ClearlineError):
                 print(f"error: {printable(str(outcome))}", file=sys.stderr)
                 failed = True

@@ -1,6 +1,7 @@
 """Commands for a running site's models."""
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,6 +20,7 @@ from clearline.cli.common import (
     say,
     short,
 )
+from clearline.errors import ClearlineError
 
 if TYPE_CHECKING:
     from clearline.views import ModelView
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 model_app = typer.Typer()
 app.add_typer(model_app, name="model", help="Load, unload and roll back a site's models.")
-
-Model = Annotated[str, typer.Argument(help="An id, id@version or a digest.")]
 
 
 @app.command()
@@ -45,7 +45,8 @@ def models(
         answer = running.get_models(cursor, most)
     if as_json:
         return print_json(answer)
-    _print_models(answer.models)
+    columns = "model", "version", "digest", "handle", "state", "mib", "routes", "error"
+    print_table(columns, map(_row, answer.models))
     if answer.next_cursor:
         print(f"There are more models: --cursor {answer.next_cursor}", file=sys.stderr)
 
@@ -66,22 +67,28 @@ def reload(
 
 @model_app.command()
 def load(
-    model: Model,
+    model: Annotated[str, typer.Argument(help="An id, id@version, digest or bundle's path.")],
     site: SiteFile = None,
     address: Address = None,
     name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stage a model afresh, warm it, and switch its routes to it."""
+    """Stage a model afresh, warm it, and switch its routes to it. Or keep a bundle resident."""
     with connected(site, address, name) as running:
-        answer = running.load_model(model)
+        try:
+            answer = running.load_model(model)
+        except ClearlineError as error:
+            if error.code != "NOT_FOUND" or not ("/" in model or Path(model).exists()):
+                raise
+            held = running.hold_model(model)
+            return say(held, as_json, f"{held.id} {held.version} has the handle {held.handle}")
     switched = ", ".join(answer.routes_switched) or "nothing"
     say(answer, as_json, f"{answer.id} {answer.version} is resident; switched: {switched}")
 
 
 @model_app.command()
 def unload(
-    model: Model,
+    model: Annotated[str, typer.Argument(help="An id, id@version, digest or handle.")],
     site: SiteFile = None,
     address: Address = None,
     name: SiteName = None,
@@ -113,28 +120,14 @@ def rollback(
     say(answer, as_json, "; ".join(served))
 
 
-def _print_models(listed: "list[ModelView]") -> None:
-    def state(model: "ModelView") -> str:
-        stages = {
-            "failed": model.error,
-            "kept": model.rollback,
-            "warmed": model.warmed,
-            "staged": model.staged,
-        }
-        return next((stage for stage, reached in stages.items() if reached), "staging")
-
-    print_table(
-        ("model", "version", "digest", "state", "mib", "routes", "error"),
-        [
-            (
-                m.id,
-                m.version,
-                short(m.digest),
-                state(m),
-                m.device_mib,
-                ",".join(m.active_routes) or None,
-                m.error,
-            )
-            for m in listed
-        ],
-    )
+def _row(model: "ModelView") -> tuple[object, ...]:
+    stages = {
+        "failed": model.error,
+        "kept": model.rollback,
+        "warmed": model.warmed,
+        "staged": model.staged,
+    }
+    state = next((stage for stage, reached in stages.items() if reached), "staging")
+    digest, routes = short(model.digest), ",".join(model.active_routes) or None
+    mib = model.device_mib
+    return model.id, model.version, digest, model.handle, state, mib, routes, model.error

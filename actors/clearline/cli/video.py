@@ -9,8 +9,15 @@ from typing import Annotated, Literal
 
 import typer
 
-import clearline
-from clearline.cli.common import Address, AsJson, SiteFile, SiteName, print_json, progress_bar
+from clearline.cli.common import (
+    Address,
+    AsJson,
+    SiteFile,
+    SiteName,
+    connected,
+    print_json,
+    progress_bar,
+)
 from clearline.errors import ClearlineError, UsageError
 
 app = typer.Typer(no_args_is_help=True)
@@ -63,8 +70,7 @@ def run(
     with ExitStack() as stack:
         runner = None
         if site or address or name:
-            connection = clearline.connect(site, address=address, name=name)  # type: ignore[attr-defined]
-            runner = stack.enter_context(connection).video_runner()
+            runner = stack.enter_context(connected(site, address, name)).video_runner()
         progress = stack.enter_context(_watched("frames"))
         directory = run_video(
             video, bundle, results, pipeline=pipeline, every=every, runner=runner, progress=progress

@@ -2,14 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Self, cast
+from threading import Event
+from typing import TYPE_CHECKING, Self, cast
 
 from clearline import views
+from clearline.bundles.uris import absolute
 from clearline.client.history import History, LocalHistory, RemoteHistory, Results, result_filter
 from clearline.client.link import Link
+from clearline.client.pipelines import Pipelines
 from clearline.errors import InvalidInput, UsageError
 from clearline.results import Result
 from clearline.site.config import SiteConfig
@@ -18,6 +21,10 @@ from clearline.site.loading import default_site_file, load_site
 from clearline.states import State
 from clearline.vision.limits import MAX_IMAGE_BYTES
 from clearline.vision.outputs import Verdict
+
+if TYPE_CHECKING:
+    from clearline.client.hosts import Host
+    from clearline.video.runner import Runner
 
 PathLike = str | os.PathLike[str]
 
@@ -48,6 +55,7 @@ class Site:
         self._file = file
         self._config = config
         self.history: History = RemoteHistory(link)
+        self.pipelines = Pipelines(link)
         link.open()
         if config and os.access(config.paths.ledger, os.R_OK) and not link.address:
             self.history = LocalHistory(config.paths.ledger)
@@ -126,7 +134,12 @@ class Site:
     def load_model(self, model: str) -> views.Preloaded:
         return cast(views.Preloaded, self.link.call("load_model", model))
 
-    def unload_model(self, model: str) -> views.Evicted:
+    def hold_model(self, bundle: PathLike) -> views.HeldModel:
+        """Make a bundle that the site file does not list resident, until `unload_model`."""
+        return cast(views.HeldModel, self.link.call("hold_model", absolute(bundle)))
+
+    def unload_model(self, model: str | int) -> views.Evicted:
+        """By its id, its digest or its handle."""
         return cast(views.Evicted, self.link.call("unload_model", model))
 
     def rollback(self, model: str | None = None, *, route: str | None = None) -> views.RolledBack:
@@ -145,6 +158,43 @@ class Site:
         while page := cast(list[views.Replayed], self.link.call("replay", wanted, model, after)):
             yield from page
             after = page[-1].cursor
+
+    def host(self) -> "Host":
+        """This site's cells, for a `ModelBundle`."""
+        from clearline.client.site_host import SiteHost
+
+        return SiteHost(self.link)
+
+    def video_runner(self) -> "Runner":
+        """This site's cells, for one run over a video."""
+        from clearline.client.site_runner import SiteRunner
+
+        return SiteRunner(self.link)
+
+    def run_video(
+        self,
+        video: PathLike,
+        bundle: PathLike,
+        results: PathLike,
+        *,
+        pipeline: str | None = None,
+        every: int = 1,
+        progress: Callable[[int, int], None] | None = None,
+        cancel: Event | None = None,
+    ) -> Path:
+        """The result's directory. `progress` is told the frames done, and the frames in all."""
+        from clearline.video.run import run_video
+
+        return run_video(
+            video,
+            bundle,
+            results,
+            pipeline=pipeline,
+            every=every,
+            runner=self.video_runner(),
+            progress=progress,
+            cancel=cancel,
+        )
 
     def stop(self) -> None:
         """Finish what is in flight, and end the site."""

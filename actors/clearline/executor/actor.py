@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ray
 from ray.exceptions import RayError
@@ -12,12 +13,16 @@ from clearline.bundles.cache import BundleCache
 from clearline.errors import ClearlineError
 from clearline.executor.delivery import open_model
 from clearline.executor.failures import classify
+from clearline.executor.leasing import Leasing
 from clearline.executor.work import CellSettings, Loaded, Outcome, Work
 from clearline.messages import Dispatch, Hello, Load, LoadOutcome, Outcomes, RouteWork, Unload
 from clearline.results import Failure
 from clearline.sources.reading import ROOT_UNREACHABLE, Reader
 from clearline.supervised import become_actor, crash
 from clearline.transport import Handle, call
+
+if TYPE_CHECKING:
+    from clearline.video.ranges import RangeResult, VideoRange
 
 
 class Executor:
@@ -31,20 +36,21 @@ class Executor:
         root_timeout_secs: float,
     ) -> None:
         become_actor()
+        self._started = time.monotonic_ns()
+        scheduler.cell_started.remote(cell, self._started)  # early, so that a failed start counts
         # Only here, because the scheduler imports this module and must not load the runtime.
         from clearline.executor.cell import Cell
 
         self._name = name
         self._id = cell
         self._scheduler = scheduler
-        self._started = time.monotonic_ns()
         self._ordinal = next(map(str, ray.get_gpu_ids()), None)
         self._cell = Cell(settings, None if self._ordinal is None else 0)
+        self._leasing = Leasing(self._cell, settings.threads)
         self._cache = BundleCache(cache)
         self._reader = Reader(root_timeout_secs)
         self._image_inputs: dict[str, str] = {}
         self._sources: dict[str, Handle] = {}
-        scheduler.hello.remote(self._hello())
 
     def __repr__(self) -> str:
         return self._name
@@ -55,7 +61,7 @@ class Executor:
     async def load(self, message: Load) -> LoadOutcome:
         self._require_current(message.started)
         for victim in message.evict:
-            self._cell.unload(victim)
+            self._unload(victim)
         outcome: Loaded | Failure
         try:
             model = await open_model(self._cache, message.digest, self._scheduler)
@@ -68,13 +74,34 @@ class Executor:
 
     async def unload(self, message: Unload) -> Outcomes:
         self._require_current(message.started)
-        self._cell.unload(message.digest)
+        self._unload(message.digest)
         return Outcomes([], self._cell.memory())
 
     async def run(self, message: Dispatch) -> Outcomes:
         self._require_current(message.started)
         parts = await asyncio.gather(*(self._run_part(message.digest, p) for p in message.parts))
         return Outcomes([outcome for part in parts for outcome in part], self._cell.memory())
+
+    async def grant(self, started: int, holder: str, digest: str) -> None:
+        self._require_current(started)
+        self._leasing.grant(holder, digest, self._image_inputs[digest])
+
+    async def revoke(self, holder: str) -> None:
+        self._leasing.revoke(holder)
+
+    async def infer(self, holder: str, work: Work) -> Outcome:
+        outcome = await self._leasing.infer(holder, work)
+        self._end_if_contaminated([outcome])
+        return outcome
+
+    async def run_range(self, holder: str, video_range: "VideoRange") -> "RangeResult":
+        result = await self._leasing.run_range(holder, video_range)
+        self._end_if_contaminated([result.failure])
+        return result
+
+    def _unload(self, digest: str) -> None:
+        self._leasing.revoke_model(digest)
+        self._cell.unload(digest)
 
     async def _run_part(self, digest: str, part: RouteWork) -> list[Outcome]:
         contents, port = await self._read(part), self._image_inputs.get(digest, "")

@@ -114,6 +114,11 @@ def run_range(
     return RangeResult(tuple(frames), gpu=cell.device.gpu, peak_memory_mib=peak_memory_mib())
 
 
+def ranges_at_once(threads: int) -> int:
+    """How many decoders keep a cell with this many threads busy."""
+    return min(8, max(2, threads // 2))
+
+
 def peak_memory_mib() -> int:
     # getrusage would count the parent that this process was forked from.
     [kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from clearline.bundles.model import Model
 from clearline.executor.work import Loaded
-from clearline.video.ranges import RangeResult, VideoRange, run_range
+from clearline.video.ranges import RangeResult, VideoRange, ranges_at_once, run_range
 
 
 class Runner(Protocol):
@@ -32,7 +32,7 @@ class LocalRunner:
     """A thread decodes each range, and all of them feed one cell."""
 
     def __init__(self) -> None:
-        self.capacity = min(8, max(2, len(os.sched_getaffinity(0)) // 2))
+        self.capacity = ranges_at_once(len(os.sched_getaffinity(0)))
         self._closed = Event()
         self._resources = ExitStack()
 

@@ -1,19 +1,19 @@
 """An operator's verbs for models."""
 
-from collections.abc import Iterator
-
-from msgspec.structs import replace
-
 from clearline import views
-from clearline.bundles.facts import ModelFacts
 from clearline.errors import ClearlineError, UsageError
-from clearline.ledger.generations import Generation
 from clearline.scheduler.catalog import Listing
+from clearline.scheduler.holds import Holds
+from clearline.scheduler.model_views import ModelViews
 from clearline.scheduler.models import PINNED
 from clearline.scheduler.verbs.base import VerbGroup, page_of
 
+_SHORT_DIGEST = 12  # as tables show it
+
 
 class ModelVerbs(VerbGroup):
+    _holds: Holds  # set up by `LeaseVerbs`
+
     def get_models(self, cursor: str | None = None, max: int = 100) -> views.Models:
         start, most = page_of(cursor, max)
         every = self._model_views()
@@ -37,16 +37,21 @@ class ModelVerbs(VerbGroup):
         switched = self._switched_since(before)
         return views.Preloaded(listing.entry.id, facts.version, facts.digest, True, True, switched)
 
-    async def unload_model(self, model: str) -> views.Evicted:
-        """Free its memory. A route that uses it loads it again for its next image."""
+    async def unload_model(self, model: str | int) -> views.Evicted:
+        """Free its memory and its handle. A route that uses it loads it for its next image."""
         site = self._site
-        digest = model if model in site.models.tracked else self._staged(model).digest
-        if keepers := site.models.tracked[digest].keepers:
-            why = "the site file pins it" if PINNED in keepers else f"{next(iter(keepers))} uses it"
-            raise ClearlineError("CONFLICT", f"{model} is busy: {why}")
-        if not (cells := await site.loads.evict(digest)):
+        digest = self._holds[model].facts.digest if isinstance(model, int) else self._digest(model)
+        held = self._holds.of(digest)
+        keepers = site.models.tracked[digest].keepers.keys()
+        if others := keepers - ({held.holder, PINNED} if held else set()):
+            why = "the site file pins it" if PINNED in others else f"{min(others)} uses it"
+            raise ClearlineError("CONFLICT", f"model {model} is busy: {why}")
+        if held:
+            await self._holds.release(held)
+        cells = [] if keepers else await site.loads.evict(digest)
+        if not (cells or held):
             raise ClearlineError("CONFLICT", f"{model} is not resident, or is running a batch")
-        return views.Evicted(True, digest, cells, "an operator asked")
+        return views.Evicted(bool(cells), digest, cells, "an operator asked")
 
     async def rollback(self, model: str | None, route: str | None) -> views.RolledBack:
         site = self._site
@@ -104,57 +109,28 @@ class ModelVerbs(VerbGroup):
             raise ClearlineError("BAD_ARGS", f"{name} has several versions; write {name}@VERSION")
         return found[0]
 
-    def _staged(self, name: str) -> ModelFacts:
-        if not (facts := self._listing(name).facts):
+    def _digest(self, name: str) -> str:
+        """Where several models answer to the name, a client's is meant, and then one in use."""
+        found = [view for view in self._model_views() if _answers_to(view, name)]
+        if not found and name in self._site.models.tracked:
+            return name
+        if not found:
+            raise ClearlineError("NOT_FOUND", f"the site has no model {name!r}")
+        staged = [view for view in found if view.staged]
+        meant = [v for v in staged if v.handle] or [v for v in staged if not v.rollback] or staged
+        digests = {view.digest for view in meant if view.digest}
+        if not digests:
             raise ClearlineError("CONFLICT", f"{name} is not staged")
-        return facts
+        if len(digests) > 1:
+            raise ClearlineError("BAD_ARGS", f"several models are {name}; give a digest or handle")
+        return digests.pop()
 
     def _model_views(self) -> list[views.ModelView]:
-        site = self._site
-        serving: dict[tuple[str, str], list[str]] = {}
-        for name, state in site.routes.items():
-            if state.active:
-                serving.setdefault((state.active.model.id, state.active.facts.digest), []).append(
-                    name
-                )
-        kept = {(g.model.id, g.facts.digest): g for g in self._kept_generations()}
-        listed = []
-        for listing in site.catalog.listings.values():
-            entry, facts = listing.entry, listing.facts
-            key = (entry.id, facts.digest if facts else "")
-            active = serving.get(key, [])
-            routes = [state.config.id for state in site.catalog.routes_of(listing)]
-            staging = [route for route in routes if route not in active]
-            blank = views.ModelView(
-                *(entry.id, entry.version, entry.digest, entry.uri, False, False, 0, None, None),
-                *(active, staging, kept.pop(key, None) is not None and not active, listing.error),
-            )
-            listed.append(self._measured(blank, facts) if facts else blank)
-        for key, generation in kept.items():
-            uri, active = str(site.catalog.cache.directory(key[1])), serving.get(key, [])
-            blank = views.ModelView(
-                key[0], None, None, uri, False, False, 0, None, None, active, [], not active, None
-            )
-            listed.append(self._measured(blank, generation.facts))
-        return listed
+        return ModelViews(self._site, self._holds).all()
 
-    def _kept_generations(self) -> Iterator[Generation]:
-        for state in self._site.routes.values():
-            if state.active:
-                yield state.active
-            if state.memory.previous:
-                yield self._context.generations[state.memory.previous]
 
-    def _measured(self, view: views.ModelView, facts: ModelFacts) -> views.ModelView:
-        model = self._site.models.of(facts)
-        return replace(
-            view,
-            version=facts.version,
-            digest=facts.digest,
-            staged=True,
-            warmed=model.measured.load_ms is not None,
-            warmup_samples=facts.warmup_samples,
-            load_ms=model.measured.load_ms,
-            device_mib=model.measured.steady_mib,
-            error=view.error or (model.blocked and str(model.blocked)),
-        )
+def _answers_to(view: views.ModelView, name: str) -> bool:
+    hex_digits = (view.digest or "").removeprefix("sha256:")
+    if len(name) >= _SHORT_DIGEST and hex_digits.startswith(name):
+        return True
+    return name in (view.id, f"{view.id}@{view.version}", view.digest, str(view.handle or view.id))
