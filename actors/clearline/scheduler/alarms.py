@@ -61,7 +61,7 @@ class Alarms:
             yield alarm("executor-unavailable", None, problems[0], reason=problems[0])
         if starved:
             cell = max(self._fleet.live(), key=lambda each: each.spare_mib)
-            free, need = max(0, cell.spare_mib), starved.price.need_mib
+            free, need = max(0, cell.spare_mib), starved.certain_mib
             message = f"model {starved.facts.id} waits for {need} MiB of free memory"
             yield alarm("gpu-pressure", None, message, device=cell.id, freeMiB=free, neededMiB=need)
 

@@ -1,4 +1,4 @@
-"""Which old jobs still have files in staging or an archive, and having their sources remove them."""
+"""Which old jobs have files in staging or an archive, and having their sources remove them."""
 
 import asyncio
 import logging

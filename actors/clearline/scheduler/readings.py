@@ -1,4 +1,4 @@
-"""The site's figures as Prometheus series. Results are summed here, and read a few seconds apart."""
+"""The site's figures as Prometheus series. Results are summed here, to be read in one go."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -29,6 +29,7 @@ _TOTALS = {
     "rejected": "files_rejected_total",
     "triggersRejected": "triggers_rejected_total",
     "loads": "model_loads_total",
+    "loadFailures": "model_load_failures_total",
     "evictions": "model_evictions_total",
     "recycles": "cell_recycles_total",
     "published": "published_total",

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from clearline.errors import InvalidInput
+from clearline.files import sha256_of
 from clearline.records import Record
 from clearline.results import ResultSource
 from clearline.sources import content
@@ -43,25 +43,17 @@ def _remove(expired: Expired, changes: Changes) -> None:
     if content.exists(image) and not ours:
         return
     for sidecar in (plain_name(image), qualified_name(image, expired.inference_id)):
-        if _digest(sidecar) in expired.evidence:
+        if _is_plain(sidecar) and sha256_of(sidecar) in expired.evidence:
             changes.remove(sidecar)
     if ours and not content.exists(plain_name(image)):  # or it is a later job's image too
         for companion in (image + suffix for suffix in expired.companions):
-            if _digest(companion) and os.lstat(companion).st_mtime * 1000 <= expired.ended_ms:
+            if _is_plain(companion) and os.lstat(companion).st_mtime * 1000 <= expired.ended_ms:
                 changes.remove(companion)
         changes.remove(image)
 
 
 def _touched_since(path: bytes, moment: float) -> bool:
     return content.exists(path) and os.lstat(path).st_ctime > moment
-
-
-def _digest(path: bytes) -> str | None:
-    """None unless it is a plain file."""
-    try:
-        return content.digest(path, os.lstat(path)) if _is_plain(path) else None
-    except InvalidInput:
-        return None
 
 
 def _is_plain(path: bytes) -> bool:

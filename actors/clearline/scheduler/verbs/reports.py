@@ -76,7 +76,7 @@ class ReportVerbs(VerbGroup):
         ]
         reason = model.blocked and str(model.blocked)
         if not reason and self._site.loads.short_of_memory(model):
-            reason = f"it waits for {model.price.need_mib} MiB of free memory"
+            reason = f"it waits for {model.certain_mib} MiB of free memory"
         backing_off = model.retry_at > now
         return views.LaneView(
             digest,
@@ -96,7 +96,7 @@ class ReportVerbs(VerbGroup):
             gpu.device_id if gpu else "gpu" if cell.seat.gpu else "cpu",
             cell.state is not None,
             list(cell.sessions),
-            {digest: loaded.steady_mib for digest, (loaded, _) in cell.sessions.items()},
+            {digest: cell.state.sessions[digest].mib for digest in cell.sessions if cell.state},
             [d for d in cell.sessions if d in running or tracked[d].keepers.keys() - {PINNED}],
         )
 
