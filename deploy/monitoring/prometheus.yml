@@ -14,3 +14,9 @@ scrape_configs:
       - files: [/var/lib/clearline/state/ray/prom_metrics_service_discovery.json]
     authorization:
       credentials_file: /var/lib/clearline/state/ray/token
+    relabel_configs:
+      # Ray also lists the fixed ports of its autoscaler and its dashboard. They have none of the
+      # site's metrics, and on a machine with several Rays they may belong to another.
+      - source_labels: [__address__]
+        regex: ".*:(44217|44227)"
+        action: drop

@@ -38,6 +38,8 @@ def test_prometheus_sees_a_site_and_every_query_of_the_dashboard_and_the_rules_h
         site.drop("torn.png", picture()[:40])
         eventually(lambda: prometheus.value("sum(ray_clearline_results_total)") == 8)
 
+        targets = [(labels["instance"], up) for labels, up in prometheus.query("up")]
+        assert targets == [(f"127.0.0.1:{find_endpoint(state).metrics_port}", 1)]
         results = site.results()
         counted = prometheus.query("sum by (outcome) (ray_clearline_results_total)")
         assert {labels["outcome"]: count for labels, count in counted} == {
