@@ -152,8 +152,8 @@ class Sources:
         for _, number, _ in jobs.tallies(self._context.db, UNFINISHED):
             route = self._context.generations[number].route
             if (route.id, route.root) not in self._hosts:
-                state = self._routes.get(route.id)
-                moved = state and state.active  # so the inode that it remembers is the new root's
+                # If the route serves from a new root, the inode that it remembers is that one's.
+                moved = route.id in self._routes and self._routes[route.id].active
                 inode = None if moved else self._routes.memory_of(route.id).root_inode
                 yield Assignment(route, False, inode)
 

@@ -65,11 +65,12 @@ class _Keep:
         plain = beside_its_image and has_plain_name(image)
         target = plain_name(image) if plain else qualified_name(image, self.order.inference_id)
         self._batch.changes.touch(target)
-        if not self._is_the_evidence(target):
-            if plain:
-                self._batch.sidecars.make_way(image)
-            if not copies:
-                self._draft = Draft(self._partial(target), target, self.order.evidence)
+        occupied = content.exists(target)
+        installed = occupied and self._is_the_evidence(target)
+        if plain and occupied and not installed:
+            self._batch.sidecars.make_way(image)
+        if not installed and not copies:
+            self._draft = Draft(self._partial(target), target, self.order.evidence)
         for copy in copies:
             if copy != target:
                 self._batch.changes.move(copy, target, self._partial(target))
@@ -153,9 +154,10 @@ class _Move(_Removal):
 
     def finish(self) -> None:
         super().finish()
-        for suffix, hidden in self._custody.held.items():
-            assert self._home
-            self._batch.changes.move(hidden, self._home + suffix, self._partial(self._home))
+        if self._home:
+            partial = self._partial(self._home)
+            for suffix, hidden in self._custody.held.items():
+                self._batch.changes.move(hidden, self._home + suffix, partial)
 
     def _names(self) -> tuple[list[bytes], bytes]:
         """Those in use, led by any that an earlier try began to fill, and the first free one."""

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from clearline.errors import ClearlineError, InvalidInput
+from clearline.errors import ClearlineError
 from clearline.records import Record
 from clearline.sources import content
 from clearline.sources.durable import Changes

@@ -14,7 +14,7 @@ WORKING_PREFIX = b".clearline-"
 CAMERA_WORKING_PREFIX = b".camera-adapter-"
 
 MAX_PATH_LENGTH = 1024  # of a result's `relativePath`
-MAX_NAME_BYTES = 255
+_MAX_NAME_BYTES = 255
 
 
 def shown(path: bytes) -> str:
@@ -75,11 +75,11 @@ def directory_of(path: bytes) -> bytes:
 
 def extended(path: bytes, suffix: bytes, spare: int = 0) -> bytes:
     """`path + suffix`, with the name cut short if it must be to leave `spare` bytes."""
-    directory = directory_of(path)
-    name, room = path[len(directory) :], max(0, MAX_NAME_BYTES - len(suffix) - spare)
+    room = max(0, _MAX_NAME_BYTES - len(suffix) - spare)
+    directory, slash, name = path.rpartition(b"/")
     if len(name) > room:
-        name = name[:room].decode(errors="ignore").encode()
-    return directory + name + suffix
+        path = directory + slash + name[:room].decode(errors="ignore").encode()
+    return path + suffix
 
 
 def alternatives(path: bytes, *tags: str) -> Iterator[bytes]:

@@ -65,7 +65,7 @@ class TriggerWorker(Worker):
     def discover(self) -> float:
         if not (self._offers and self.takes_input()):
             return math.inf
-        staged = []
+        staged: list[tuple[Trigger, Future[str], Admission]] = []
         while self._offers and len(staged) < _TURN_TRIGGERS and not self.unwritable:
             trigger, answer = self._offers.popleft()
             self.note_progress()

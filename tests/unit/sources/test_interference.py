@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import shutil
+import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -33,10 +34,10 @@ def disk_error():
 @contextmanager
 def before_call(number, event, calls):
     """Gives a list that says whether settling got that far."""
-    count, happened = itertools.count(), []
+    count, happened, ours = itertools.count(), [], threading.get_ident()
 
     def intercepted(real, *arguments, **options):
-        if next(count) == number:
+        if threading.get_ident() == ours and next(count) == number:
             happened.append(True)
             event()
         return real(*arguments, **options)
