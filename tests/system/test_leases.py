@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import clearline
+from clearline.bundles.cache import BundleCache
 from clearline.client.hosts import LocalHost
 from tests.support.archives import refused
 from tests.support.bundle_json import adder, colour_classifier
@@ -32,6 +33,10 @@ def resident(site):
     return [digest for cell in site.client.get_queue().scheduler.cells for digest in cell.resident]
 
 
+def cache_on_another_machine(root):
+    return BundleCache(root / "absent" if root.is_absolute() else root)
+
+
 def doubled(model):
     return model.run({"a": NUMBERS, "b": NUMBERS}).outputs["sum"]
 
@@ -53,8 +58,9 @@ def test_a_clients_model_keeps_its_handle_through_restarts_until_it_is_unloaded(
     total += 1  # the caller owns it
     assert (total == 2 * NUMBERS + 1).all()
     for kind in ("Executor", "SchedulerActor"):
-        [actor] = site.actors(kind)
+        [actor], [cell] = site.actors(kind), site.actors("Executor")
         actor.kill()
+        eventually(lambda cell=cell: cell not in site.actors("Executor"))
         assert (doubled(model) == 2 * NUMBERS).all()
     assert handles(site) == {"thirds": 1, "adder": 2}
 
@@ -107,8 +113,10 @@ def test_clients_keep_to_the_sites_rules_and_to_their_share(site, tmp_path, monk
 
     site.stop()
     site.start()
+    monkeypatch.setattr("clearline.client.site_host.BundleCache", cache_on_another_machine)
     with clearline.ModelBundle(2, site=site.client, timeout=90_000) as model:
         assert (doubled(model) == 2 * NUMBERS).all()
+        assert model.model.directory.is_relative_to(tmp_path / "cache")
     site.configure(**keys, modelSources={"allowedUriPrefixes": [f"{allowed}/second/"]})
     site.client.reload()
     eventually(lambda: handles(site) == {"second": 2})
@@ -119,7 +127,7 @@ def test_a_bundle_json_model_serves_a_route_as_it_does_a_client(site, tmp_path, 
     custom = colour_classifier(tmp_path / "custom")
     custom.write_text(custom.read_text().replace('"classification"', '"tally"'))
     models = [{"id": "people", "uri": str(data / "espdl")}, {"id": "custom", "uri": "custom"}]
-    rules = {"pass": {"path": "$.detections[*]", "op": "absent"}}
+    rules = {"pass": {"path": "$.detections[*]", "op": "absent"}, "outcomeOnFail": "FAIL"}
     routes = [trigger_route("door", "people", decisionRules=rules), trigger_route("odd", "custom")]
     site.configure(routes, models).start()
 

@@ -19,7 +19,7 @@ from clearline.messages import Dispatch, Hello, Load, LoadOutcome, Outcomes, Rou
 from clearline.results import Failure
 from clearline.sources.reading import ROOT_UNREACHABLE, Reader
 from clearline.supervised import become_actor, crash
-from clearline.transport import Handle, call
+from clearline.transport import Handle, call, send
 
 if TYPE_CHECKING:
     from clearline.video.ranges import RangeResult, VideoRange
@@ -37,7 +37,7 @@ class Executor:
     ) -> None:
         become_actor()
         self._started = time.monotonic_ns()
-        scheduler.cell_started.remote(cell, self._started)  # early, so that a failed start counts
+        send(scheduler, "cell_started", cell, self._started)  # early, so that a failed start counts
         # Only here, because the scheduler imports this module and must not load the runtime.
         from clearline.executor.cell import Cell
 

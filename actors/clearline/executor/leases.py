@@ -1,5 +1,6 @@
 """A lease on a model in a cell, and calling the cell with it."""
 
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from clearline.records import Record
 REVOKED = "LEASE_REVOKED"
 CELL_LOST = "CELL_LOST"
 
-_MOST_LOSSES = 2  # a fresh lease proves its cell alive, so a second loss points at the work
+# Work that lost its cell tries again in turn, so that only the work that kills cells loses two.
+_second_try = threading.Lock()
 
 
 class StagedModel(Record, frozen=True):
@@ -36,18 +38,16 @@ class LeasedCell:
     def call(self, method: str, argument: object, timeout: float | None = None) -> Any:
         """Raises LEASE_REVOKED, CELL_LOST or `TimeoutError`."""
         import ray
-        from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+        from ray.exceptions import RayError, RayTaskError
 
         from clearline.site.attach import NAMESPACE
         from clearline.transport import send, unwrapped
 
         try:
             self._actor = self._actor or ray.get_actor(self.lease.actor, NAMESPACE)
-            return ray.get(send(self._actor, method, self.lease.holder, argument), timeout=timeout)
+            return send(self._actor, method, self.lease.holder, argument).future().result(timeout)
         except RayTaskError as error:
             raise unwrapped(error) from None
-        except GetTimeoutError:
-            raise TimeoutError from None
         except (RayError, ValueError):
             raise ClearlineError(CELL_LOST, f"{self.lease.actor} stopped answering") from None
 
@@ -60,7 +60,15 @@ class LeasedModel:
         self._cell: LeasedCell | None = None
 
     def run(self, work: Work, timeout: float | None = None) -> Outcome:
-        losses = 0
+        try:
+            return self._try(work, timeout)
+        except ClearlineError as error:
+            if error.code != CELL_LOST:
+                raise
+        with _second_try:
+            return self._try(work, timeout)
+
+    def _try(self, work: Work, timeout: float | None) -> Outcome:
         while True:
             cell = self._cell = self._cell or LeasedCell(self._ask_for_lease(timeout))
             try:
@@ -68,6 +76,5 @@ class LeasedModel:
                 return outcome
             except ClearlineError as error:
                 self._cell = None
-                losses += error.code != REVOKED
-                if losses == _MOST_LOSSES:
+                if error.code != REVOKED:
                     raise

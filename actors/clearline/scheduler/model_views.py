@@ -23,7 +23,8 @@ class ModelViews:
         self._serving: defaultdict[_Key, list[str]] = defaultdict(list)
         self._kept: dict[_Key, ModelFacts] = {}
         for route, state in site.routes.items():
-            previous = state.memory.previous and site.context.generations[state.memory.previous]
+            number = state.memory.previous
+            previous = site.context.generations[number] if number else None
             for generation in filter(None, (state.active, previous)):
                 self._kept[generation.model.id, generation.facts.digest] = generation.facts
             if state.active:

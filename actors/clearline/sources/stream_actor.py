@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import ray
 from ray.exceptions import RayError, RayTaskError
 
 from clearline.bundles.cache import BundleCache
@@ -49,7 +48,7 @@ class Streams:
 
     def _lease(self, handle: int, _timeout: float | None) -> Lease:
         try:
-            lease: Lease = ray.get(send(self._scheduler, "verb", "lease_model", handle))
+            lease: Lease = send(self._scheduler, "verb", "lease_model", handle).future().result()
             return lease
         except RayTaskError as error:
             raise unwrapped(error) from None
