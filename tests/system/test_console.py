@@ -14,6 +14,7 @@ from tests.support.sites import spool_route
 expect = pytest.importorskip("playwright.sync_api").expect
 
 NAMED_WITH_HTML = "<img src=x onerror=alert(1)>&amp;\"'é.png"
+WAITING = "waiting for the site"
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 
 
@@ -33,7 +34,8 @@ def console(site):
             yield process.stdout.readline().strip()
             process.terminate()
             _, complaints = process.communicate(timeout=60)
-            assert process.returncode == 0 and "Traceback" not in complaints, complaints
+            assert process.returncode == 0, complaints
+            assert [line.partition(":")[0] for line in complaints.splitlines()] == [WAITING]
         finally:
             process.kill()
 
@@ -68,8 +70,8 @@ def test_an_operator_watches_a_site_start_work_die_and_return(site, console):
         expect(headline).to_have_text("All is well: 2 routes running")
         page.locator("[name=text]").fill("")
         expect(page.locator(".card").first).to_contain_text("waiting.png")
-        page.get_by_text("1 h").click()
-        expect(page.locator("#plots")).to_contain_text("2 clear · 3 hold")
+        page.get_by_text("1 h", exact=True).click()
+        expect(page.locator("#plots")).to_contain_text("2 clear · 1 hold · 2 fail")
 
 
 def card(page, name):
@@ -82,7 +84,7 @@ def sees_what_the_models_saw(page):
     assert drawn == pytest.approx([30, 0, 30, 60], abs=0.1)  # the green third
     expect(card(page, "burnt.jpg").locator("rect.heat")).to_be_visible()
     expect(card(page, "broken.png")).to_contain_text("No image: the file is not an image")
-    expect(card(page, NAMED_WITH_HTML)).to_contain_text("HOLD1 red")
+    expect(card(page, NAMED_WITH_HTML)).to_contain_text("FAIL1 red")
     expect(page.locator("#devices li")).to_have_count(2)
 
 
@@ -90,8 +92,8 @@ def filters_and_searches(page):
     names = page.locator(".card strong")
     page.locator("#filters").get_by_text("Clear").click()
     expect(names).to_have_text(["good.png"])
-    page.locator("#filters").get_by_text("Hold").click()
-    expect(names).to_have_count(3)
+    page.locator("#filters").get_by_text("Fail").click()
+    expect(names).to_have_count(2)
     page.locator(".route", has_text="oven").click()
     expect(names).to_have_text(["burnt.jpg"])
     page.get_by_label("Route", exact=True).select_option("")
@@ -104,8 +106,8 @@ def reads_one_history(page, site):
     site.wait_for_state("COMPLETED", 3)
     card(page, NAMED_WITH_HTML).click()
     job = page.locator("#job")
-    expect(job.locator("h2")).to_have_text(f"HOLD {NAMED_WITH_HTML}")
-    expect(job.locator("li")).to_contain_text(["admitted on route line", "decided HOLD", "ended"])
+    expect(job.locator("h2")).to_have_text(f"FAIL {NAMED_WITH_HTML}")
+    expect(job.locator("li")).to_contain_text(["admitted on route line", "decided FAIL", "ended"])
     expect(job).to_contain_text(str(site.done() / NAMED_WITH_HTML))
     expect(job.locator("svg text")).to_contain_text("red")
     page.keyboard.press("Escape")

@@ -53,9 +53,10 @@ class Line:
             self._hang_up()
             raise
         except ClearlineError as error:
-            if error.code == "SITE_NOT_RUNNING":
-                self._hang_up()
-            raise
+            if error.code != "SITE_NOT_RUNNING":
+                raise
+            self._hang_up()
+            raise ClearlineError(error.code, "the site has stopped answering") from error
 
     def _hang_up(self) -> None:
         link, self._link = self._link, None
@@ -69,12 +70,10 @@ def _read(address: ImageAddress) -> bytes:
 
     from clearline.transport import send
 
-    data: bytes | Failure
     try:
         source = ray.get_actor(address.source, NAMESPACE)
-        (data,) = ray.get(
-            send(source, "read", address.directory, [address.file]), timeout=_READ_SECS
-        )
+        reading = send(source, "read", address.directory, [address.file])
+        data: bytes | Failure = ray.get(reading, timeout=_READ_SECS)[0]
     except (RayError, ValueError):
         raise ClearlineError("SOURCE_UNAVAILABLE", "the image's source does not answer") from None
     if isinstance(data, Failure):

@@ -51,7 +51,7 @@ def test_among_300_routes_the_trouble_comes_first(browser, line, console):
         expect(page.locator("#headline")).to_have_text("42 of 299 routes need attention")
         kinds = page.locator("#problems .badge").all_inner_texts()
         assert kinds == ["not ready", "route-degraded", "input-silent", "paused"]
-        assert "and 34 more cam-200: <i>nas</i> is gone" in page.inner_text("#problems")
+        assert "and 34 more · cam-200: <i>nas</i> is gone" in page.inner_text("#problems")
         order = page.locator(".route strong").all_inner_texts()
         assert order[:44] == [*lost, "cam-90", "cam-150", "cam-1", "cam-2"]
         assert "1 model, 2 GiB of 20 GiB" in page.inner_text("#devices")

@@ -107,7 +107,7 @@ function problemRow({ tone, what, message, routes }) {
     html("span", { class: "badge" }, what),
     html("span", {},
       routes.slice(0, MOST_ROUTES_NAMED).map((id) => html("button", { "data-route": id }, id)),
-      more > 0 && html("span", { class: "quiet" }, `and ${number(more)} more `),
+      more > 0 && html("span", { class: "quiet" }, `and ${number(more)} more · `),
       routes.length > 1 ? `${routes[0]}: ${message}` : message));
 }
 

@@ -44,7 +44,8 @@ function overlay({ detections = [], segments = {}, anomaly }, image, captioned) 
 // What was found, in a few words.
 export function finding({ outputs, error }) {
   if (error) return error.code;
-  const { family, classes = [], detections = [], segments = {}, anomaly } = outputs ?? {};
+  if (!outputs) return "";
+  const { family, classes = [], detections = [], segments = {}, anomaly } = outputs;
   if (anomaly) return `score ${figure(anomaly.score)}`;
   if (family === "classification") return classes.map((each) => `${each.label} ${figure(each.score)}`).join(", ");
   const found = [
