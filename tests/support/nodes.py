@@ -14,7 +14,6 @@ import psutil
 from tests.support.waiting import eventually
 
 _QUICK_TO_MISS_A_NODE = {
-    "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 200,
     "memory_monitor_refresh_ms": 0,
     "enable_worker_prestart": False,
@@ -38,8 +37,7 @@ class Node:
                 stdout=log,
                 stderr=log,
             )
-
-    def wait_until_up(self):
+        # One at a time, since nodes on one machine take their sockets' names from one folder.
         eventually(lambda: "Ray runtime started" in self.log.read_text() or self._process.poll())
         assert self._process.poll() is None, self.log.read_text()
 
@@ -80,7 +78,7 @@ class LoopbackCluster:
         self.address = f"127.0.0.1:{port}"
         options = ["--head", f"--port={port}", "--include-dashboard=false", "--no-monitor"]
         options.append(f"--system-config={json.dumps(_QUICK_TO_MISS_A_NODE)}")
-        self._start("head", 0, options).wait_until_up()
+        self._start("head", 0, options)
 
     def join(self, name, cpus):
         return self._start(name, cpus, [f"--address={self.address}"])

@@ -21,14 +21,16 @@ def default_site_file(given: Path | None) -> Path:
     return given or Path(os.environ.get("CLEARLINE_SITE") or "site.toml")
 
 
-def load_site(path: Path) -> SiteConfig:
+def load_site(path: Path, *, probe: bool = True) -> SiteConfig:
+    """Without `probe` no root or archive is touched, so that one in trouble stops no client."""
     try:
         base = Path(os.path.realpath(path.parent))
         site = _convert(read_document(path), base)
         site = _fill_in(site, os.fsencode(path.stem).decode(errors="replace"), base)
         check_settings(site)
         check_bus(site)
-        check_paths(site)
+        if probe:
+            check_paths(site)
     except Mistake as mistake:
         raise UsageError(mistake.code, f"{path}: {mistake.message}") from None
     return site

@@ -9,6 +9,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from ray._private import services
+from ray._raylet import node_ip_address_from_perspective  # type: ignore[attr-defined]
 from ray.scripts import scripts
 
 from clearline.site.processes import QUIET_RAY, skip_cloud_probe
@@ -21,8 +22,8 @@ def main() -> None:
     parser.add_argument("--node-ip-address")
     options, _ = parser.parse_known_args()
     # Even when told its address, Ray looks for it by a route to a public one.
-    own = options.node_ip_address or services.node_ip_address_from_perspective(options.address)
-    services.node_ip_address_from_perspective = lambda *_: own
+    own = options.node_ip_address or node_ip_address_from_perspective(options.address)
+    services.node_ip_address_from_perspective = lambda *_: own  # type: ignore[attr-defined]
     os.environ.update(QUIET_RAY)
     if options.head:
         skip_cloud_probe(Path.home())
