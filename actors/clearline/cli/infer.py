@@ -79,4 +79,4 @@ def _running_here() -> Path | None:
     from clearline.site.endpoint import is_running
     from clearline.site.loading import load_site
 
-    return path if is_running(load_site(path).paths.state) else None
+    return path if is_running(load_site(path, probe=False).paths.state) else None

@@ -38,7 +38,7 @@ def connect(
     if address and not site:
         raise UsageError("SITE_NOT_NAMED", "with an address, give the site's name or its file")
     path = default_site_file(Path(site) if site else None)
-    config = load_site(path)
+    config = load_site(path, probe=False)
     state = config.paths.state
     return Site(
         Link(name or config.name, state=state, address=address or cluster_of(state)), path, config
