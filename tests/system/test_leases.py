@@ -34,7 +34,7 @@ def resident(site):
 
 
 def cache_on_another_machine(root):
-    return BundleCache(root / "absent" if root.is_absolute() else root)
+    return BundleCache(root / "absent")
 
 
 def doubled(model):

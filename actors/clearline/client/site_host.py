@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from clearline.bundles.cache import BundleCache
+from clearline.bundles.cache import BundleCache, user_cache
 from clearline.bundles.model import Model
 from clearline.bundles.uris import absolute
 from clearline.client.link import Link
@@ -62,11 +62,11 @@ class SiteHost:
 
     def _fetch(self, digest: str) -> Model:
         """As a cell on another node does."""
-        from clearline.executor.delivery import cache_away_from_head, open_model
+        from clearline.executor.delivery import open_model
 
-        cache = BundleCache(cache_away_from_head(self._link.name))
+        fetching = open_model(user_cache(), digest, self._link.open())
         with ThreadPoolExecutor(1) as thread:  # this one may be running an event loop
-            return thread.submit(asyncio.run, open_model(cache, digest, self._link.open())).result()
+            return thread.submit(asyncio.run, fetching).result()
 
 
 def _owned(outcome: Outcome) -> Outcome:
