@@ -59,6 +59,7 @@ def drop(site, route="line", size=(64, 48)):
 def wait_until_degraded(site, why):
     eventually(lambda: why in (site.route_status().detail or ""))
     assert site.route_status().state == "DEGRADED"
+    assert why in site.command("status", "--json", expect=1, timeout=90).stdout
     name = drop(site, "other")
     eventually((site.done("other") / name).exists)
 
@@ -87,7 +88,6 @@ def survives_in_the_archive(site, trouble, why):
         names = [drop(site, size=(320, 240))]
         wait_until_degraded(site, f"cannot write in {site.done()}: {why}")
         names.append(drop(site))
-        assert "cannot write in" in site.command("status", expect=1).stdout
         assert sum(site.client.get_queue("line").counts.values()) == 1
     assert_healed(site, names)
 

@@ -74,10 +74,10 @@ def forget_judged(db: Database, route: str, gone: Iterable[Job]) -> None:
     db.executemany(delete, ((route, job.path, job.id) for job in gone))
 
 
-def doubt_files(db: Database, route: str, unseen: Iterable[Job]) -> None:
-    """Their jobs never saw them, so the next walk must not take them for judged."""
+def doubt_files(db: Database, route: str, doubted: Iterable[Job]) -> None:
+    """Whatever is at their paths now, the next walk must not take it for dealt with."""
     update = "UPDATE files SET stat = '' WHERE route = ? AND path = ?"
-    db.executemany(update, ((route, job.path) for job in unseen))
+    db.executemany(update, ((route, job.path) for job in doubted))
 
 
 def forget_root(db: Database, route: str) -> None:

@@ -47,8 +47,11 @@ def action_for(job: Job, completion: Completion) -> Action:
 
 def order_for(job: Job, evidence: bytes | None, completion: Completion) -> Order:
     action = action_for(job, completion) if job.state == State.CLEANUP_PENDING else None
-    unseen = job.error_code in UNSEEN_INPUT
-    return Order(job.id, job.inference_id, job.path, job.stat, job.source, evidence, action, unseen)
+    # What is left at the path after a removal is another arrival, even if its bytes are the same.
+    look_again = job.error_code in UNSEEN_INPUT or action not in (None, "retainInPlace")
+    return Order(
+        job.id, job.inference_id, job.path, job.stat, job.source, evidence, action, look_again
+    )
 
 
 def due_orders(db: Database, generation: Generation) -> list[tuple[Job, Order]]:
@@ -70,7 +73,8 @@ def record(db: Database, route: str, reports: Sequence[Report], now: int) -> Non
     edges.evidence_installed(db, installed)
     edges.end(db, [(_last_state(each), each.outcome.location, each.job.id) for each in ended], now)
     intake.forget_judged(db, route, [each.job for each in ended if each.outcome.gone])
-    intake.doubt_files(db, route, [each.job for each in ended if each.order.look_again])
+    doubted = [job for job, order, outcome in ended if order.look_again and not outcome.gone]
+    intake.doubt_files(db, route, doubted)
 
 
 class Settlement:

@@ -69,11 +69,14 @@ class _Keep:
         installed = occupied and self._is_the_evidence(target)
         if plain and occupied and not installed:
             self._batch.sidecars.make_way(image)
+        partial = self._partial(target)
         if not installed and not copies:
-            self._draft = Draft(self._partial(target), target, self.order.evidence)
+            self._draft = Draft(partial, target, self.order.evidence)
+        elif content.exists(partial):  # of a try that was cut
+            self._batch.changes.remove(partial)
         for copy in copies:
             if copy != target:
-                self._batch.changes.move(copy, target, self._partial(target))
+                self._batch.changes.move(copy, target, partial)
 
     def _installed_copies(self) -> list[bytes]:
         names = (plain_name(self._image), qualified_name(self._image, self.order.inference_id))
@@ -102,7 +105,7 @@ class _Removal(_Keep):
 
     def abandon(self) -> None:
         super().abandon()
-        self._custody.put_back()
+        self._custody.release()
 
     def settled(self) -> Settled:
         if self.error:

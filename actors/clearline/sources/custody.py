@@ -29,7 +29,7 @@ class Custody:
         self.held: dict[bytes, bytes] = {}  # hidden paths by suffix, the image last
 
     def take(self) -> bool:
-        """Whether the image that was judged is now held. If not, everything is back in place."""
+        """Whether the image that was judged is now held. If not, nothing is."""
         size, sha256 = self._order.source.bytes, self._order.source.sha256
         resumed = content.exists(self._hidden)
         in_place = not resumed and content.holds(self._image, size, sha256, self._order.stat)
@@ -42,7 +42,8 @@ class Custody:
             self.held[IMAGE] = self._hidden
             self._signature = content.signature_at_rest(self._hidden, size, sha256)
         if not self._signature:
-            self.put_back()
+            names = alternatives(self._image, self._order.inference_id)
+            self._put_back(next(filter(self._may_return_as, names)))
         return bool(self.held)
 
     def require_unchanged(self) -> None:
@@ -50,12 +51,16 @@ class Custody:
         if self.held and content.signature(os.lstat(self._hidden)) != self._signature:
             raise ClearlineError("FILE_IN_USE", "a writer changed the image as it was taken")
 
-    def put_back(self) -> None:
-        """Return what is held. If a newer image has the name, this one arrives under another."""
+    def release(self) -> None:
+        """After a failure. If a newer image has the name, this one stays for the next try."""
         self.held = {suffix: path for suffix, path in self.held.items() if content.exists(path)}
-        names = alternatives(self._image, self._order.inference_id)
-        name = next(filter(self._may_return_as, names))
-        for suffix, hidden in reversed(self.held.items()):
+        if self._may_return_as(self._image):
+            self._put_back(self._image)
+
+    def _put_back(self, name: bytes) -> None:
+        # A repeat looks for companions only under the image's own name, so elsewhere they lead.
+        held = self.held.items()
+        for suffix, hidden in reversed(held) if name == self._image else held:
             try:
                 rename_no_replace(hidden, name + suffix)
             except FileExistsError:

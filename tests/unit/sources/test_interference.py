@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from clearline import files
+from clearline.errors import ClearlineError
 from clearline.sources import content
 from tests.support.desk import EVIDENCE, assert_evidence_is_true, sha256, tree
 
@@ -181,7 +182,7 @@ def test_a_writer_that_no_lease_reveals_is_caught_by_what_it_writes(desk, monkey
     assert_evidence_is_true(desk.spool, desk.done)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(100), 409, 555, 715, 1487])
 def test_no_order_of_writes_crashes_and_steps_loses_the_last_version(new_desk, seed):
     chance, retained = random.Random(seed), seed % 4 == 0
     desk = new_desk(completion={"onSuccess": "retainInPlace" if retained else "archive"})
@@ -192,7 +193,8 @@ def test_no_order_of_writes_crashes_and_steps_loses_the_last_version(new_desk, s
         chance.choice([rewrite_in_place, rewrite_by_rename])(desk, written[-1])
 
     def settle_under(event):
-        with before_call(chance.randrange(30), event, WRITES + READS * (event is write)):
+        calls = WRITES + READS if event is write else WRITES
+        with before_call(chance.randrange(30), event, calls), suppress(ClearlineError):
             desk.settle()
         if event is crash:
             desk.restart()
