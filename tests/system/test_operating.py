@@ -141,7 +141,7 @@ def test_a_full_disk_under_the_ledger_pauses_the_site_until_there_is_room(
     with pytest.raises(OSError, match="No space"):
         (small_disk / "ballast").write_bytes(bytes(40 << 20))
     faults.release()  # its result has nowhere to go
-    eventually(lambda: "ledger cannot be written" in " ".join(site.client.status().problems))
+    eventually(lambda: not site.client.get_queue().scheduler.cells[0].leased)
     eventually(lambda: "disk is nearly full" in " ".join(site.client.status().problems))
     expected = burst(site, range(20))
     assert "disk is nearly full" in site.command("status", expect=1).stdout

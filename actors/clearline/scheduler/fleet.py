@@ -18,7 +18,7 @@ from clearline.scheduler.seats import Seat, budget_mib, reserve_mib, seats
 from clearline.supervised import spawn
 
 _PING_SECS = 1.0
-_PING_WHILE_STARTING_SECS = 0.02
+_FIRST_PING_PAUSE_SECS = 0.03
 _LEAST_SECS_TO_START = 60.0
 
 
@@ -162,17 +162,28 @@ class Fleet:
 
     async def _keep_up(self, cell: CellLink) -> None:
         seat, start = cell.seat, self._context.cluster.start_executor
+        pause_secs = _FIRST_PING_PAUSE_SECS
         while not cell.down:
             config = self._context.config
             if not cell.peer:
                 cell.peer = await start(cell.id, seat.node, seat.settings, config, gpu=seat.gpu)
-            try:
-                self._hear(cell, cell.peer, await cell.peer.call("hello"))
-            except PeerLost as error:
-                if error.for_good:  # Ray has given the actor up, as when it cannot be constructed
-                    self._give_up_actor(cell, str(error))
-            on_its_way = not (cell.written_off or cell.state or cell.unused)
-            await asyncio.sleep(_PING_WHILE_STARTING_SECS if on_its_way else _PING_SECS)
+            if cell.written_off or cell.state or cell.unused:
+                await self._ping(cell, cell.peer)
+                await asyncio.sleep(_PING_SECS)
+            else:  # it is starting, and a ping that comes too early takes a second to fail
+                spawn(self._ping(cell, cell.peer))
+                await asyncio.sleep(pause_secs)
+                pause_secs *= 1.1
+
+    async def _ping(self, cell: CellLink, peer: Peer) -> None:
+        try:
+            hello = await peer.call("hello")
+        except PeerLost as error:
+            if error.for_good and cell.peer is peer:  # as when it cannot be constructed
+                self._give_up_actor(cell, str(error))
+        else:
+            if cell.peer is peer:
+                self._hear(cell, peer, hello)
 
     def _hear(self, cell: CellLink, peer: Peer, hello: Hello) -> None:
         cell.pings_answered += 1
