@@ -11,7 +11,7 @@ import msgspec
 from clearline.authoring.graphs import GRAPH, save_graph
 from clearline.authoring.labels import read_labels
 from clearline.authoring.writing import new_directory, with_golden
-from clearline.bundles.manifest import parse_manifest
+from clearline.bundles.manifest.schema import parse_manifest
 from clearline.errors import ClearlineError, ModelError, UsageError
 from clearline.files import sha256_of
 from clearline.records import Document, to_json

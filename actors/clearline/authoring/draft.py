@@ -24,8 +24,8 @@ from clearline.authoring.writing import (
     with_measured_memory,
 )
 from clearline.bundles.graph_check import check_graph
-from clearline.bundles.manifest import Manifest, Provenance
-from clearline.bundles.manifest_model import describe
+from clearline.bundles.manifest.model import describe
+from clearline.bundles.manifest.schema import Manifest, Provenance
 from clearline.bundles.model import Port
 from clearline.errors import ModelError, UsageError
 from clearline.executor.sessions import Session

@@ -21,7 +21,7 @@ from clearline.authoring.writing import (
     with_measured_memory,
 )
 from clearline.bundles.cache import temporary_cache
-from clearline.bundles.manifest import Manifest, Provenance
+from clearline.bundles.manifest.schema import Manifest, Provenance
 from clearline.bundles.model import Model, Tensors
 from clearline.bundles.pack import pack
 from clearline.executor.cell import Cell, local_cell

@@ -20,7 +20,7 @@ from clearline.authoring.writing import (
     with_golden,
     with_measured_memory,
 )
-from clearline.bundles.manifest import Provenance
+from clearline.bundles.manifest.schema import Provenance
 from clearline.bundles.model import Model, Port
 from clearline.bundles.pack import pack
 from clearline.records import Record

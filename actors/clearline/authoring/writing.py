@@ -14,14 +14,14 @@ from clearline.authoring.trial import Trial, colour_card
 from clearline.bundles.cache import temporary_cache
 from clearline.bundles.facts import CPU, CUDA
 from clearline.bundles.layout import MANIFEST
-from clearline.bundles.manifest import (
+from clearline.bundles.manifest.adapter import ManifestAdapter
+from clearline.bundles.manifest.schema import (
     Manifest,
     MeasuredMemory,
     Tolerances,
     WarmupSample,
     parse_manifest,
 )
-from clearline.bundles.manifest_adapter import ManifestAdapter
 from clearline.bundles.model import Model, Port
 from clearline.errors import UsageError
 from clearline.executor.cell import local_cell

@@ -35,12 +35,12 @@ class Front(NamedTuple):
     def declared_files(self) -> Mapping[str, str]:
         """The SHA-256 of each file by its path, from a manifest that keeps to its schema."""
         if self.name == MANIFEST:
-            from clearline.bundles.manifest import parse_manifest
+            from clearline.bundles.manifest.schema import parse_manifest
 
             self.document()  # the schema's decoder would take the last of a repeated key
             files = parse_manifest(self.manifest).files
         else:
-            from clearline.bundles.bundle_json import declared_files
+            from clearline.bundles.bundle_json.model import declared_files
 
             files = declared_files(self.manifest)
         if reserved := files.keys() & {self.name, MANIFEST, SIGNATURE}:
@@ -90,10 +90,10 @@ def front_at(manifest: Path) -> Front:
 def describe(directory: Path, digest: str) -> "Model":
     """Imports only the reader that this bundle needs."""
     if (directory / MANIFEST).is_file():
-        from clearline.bundles import manifest_model
+        from clearline.bundles.manifest import model as manifest
 
-        return manifest_model.describe(directory, digest)
-    from clearline.bundles import bundle_json
+        return manifest.describe(directory, digest)
+    from clearline.bundles.bundle_json import model as bundle_json
 
     return bundle_json.describe(directory, digest)
 

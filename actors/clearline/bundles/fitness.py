@@ -22,7 +22,7 @@ def stage_for_site(cache: BundleCache, entry: ModelEntry, config: SiteConfig) ->
 
 
 def check_route(route: Route, model: "Model") -> None:
-    from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
+    from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 
     if isinstance(model.adapter, BundleJsonAdapter):
         model.adapter.check_types()

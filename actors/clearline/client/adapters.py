@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from clearline.bundles.bundle_json_adapter import (
+from clearline.bundles.bundle_json.adapter import (
     RESULT_TYPES,
     BundleJsonAdapter,
     as_pixels,
     as_tensor,
     sampler_for,
 )
-from clearline.bundles.bundle_json_checks import MAX_PORT_MIB
+from clearline.bundles.bundle_json.checks import MAX_PORT_MIB
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
 from clearline.errors import InvalidInput, ModelError, UsageError
 from clearline.vision.quantised import Transform

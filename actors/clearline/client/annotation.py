@@ -4,8 +4,8 @@ import itertools
 from contextlib import suppress
 from pathlib import Path
 
-from clearline.bundles.bundle_json_adapter import as_pixels
-from clearline.bundles.manifest_adapter import ManifestAdapter
+from clearline.bundles.bundle_json.adapter import as_pixels
+from clearline.bundles.manifest.adapter import ManifestAdapter
 from clearline.bundles.model import Input, Model
 from clearline.client.model_bundle import Inference
 from clearline.vision.annotate import annotate

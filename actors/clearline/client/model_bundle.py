@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 from msgspec.structs import replace
 
-from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
+from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 from clearline.bundles.model import Tensors
 from clearline.client.adapters import OwnAdapter, RegisteredAdapters, Value, as_input
 from clearline.client.hosts import Host, local_host

@@ -10,8 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from clearline.bundles.bundle_json_adapter import BundleJsonAdapter, as_pixels
-from clearline.bundles.bundle_json_schema import TensorPort
+from clearline.bundles.bundle_json.adapter import BundleJsonAdapter, as_pixels
+from clearline.bundles.bundle_json.schema import TensorPort
 from clearline.bundles.model import Input
 from clearline.client.adapters import read_input
 from clearline.client.model_bundle import Inference, ModelBundle

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
+from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 from clearline.bundles.cache import BundleCache
 from clearline.bundles.model import Input, Model, Tensors
 from clearline.errors import ClearlineError, InvalidInput, ModelError

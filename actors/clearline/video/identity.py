@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import fields
 
-from clearline.bundles import bundle_json_checks
+from clearline.bundles.bundle_json import checks
 from clearline.bundles.layout import BUNDLE_JSON, MANIFEST
-from clearline.bundles.manifest import parse_manifest
+from clearline.bundles.manifest.schema import parse_manifest
 from clearline.bundles.model import Model
 from clearline.errors import UsageError
 from clearline.video.contract import Contract, Job, Positive, Sha256, canonical_sha256
@@ -86,6 +86,6 @@ def _head(model: Model) -> _Head:
         settings = {key.encode_name: getattr(params, key.name) for key in fields(params)}
         settings.pop("labels", None)
         return _Head(manifest.family, settings, manifest.files[manifest.graph])
-    described = bundle_json_checks.parse((model.directory / BUNDLE_JSON).read_bytes())
+    described = checks.parse((model.directory / BUNDLE_JSON).read_bytes())
     family = described.result.type.removeprefix("pico-")
     return _Head(family, described.result.options, described.model.sha256)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearline.bundles.bundle_json import declared_files
-from clearline.bundles.bundle_json_checks import read_labels
+from clearline.bundles.bundle_json.checks import read_labels
+from clearline.bundles.bundle_json.model import declared_files
 from clearline.bundles.cache import open_bundle
 from clearline.errors import ModelError
 from tests.support.bundle_json import ONNX_RUNTIME, adder, port

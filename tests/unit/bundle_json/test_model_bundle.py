@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
+from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 from clearline.bundles.cache import open_bundle
 from clearline.client import hosts
 from clearline.client.adapters import INPUT_ADAPTERS, RESULT_ADAPTERS, prepare_image

@@ -3,7 +3,7 @@ import itertools
 import onnxruntime
 import pytest
 
-from clearline.bundles.manifest_model import describe
+from clearline.bundles.manifest.model import describe
 from tests.support.graphs import constant_graph, write_bundle
 from tests.support.pictures import picture
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clearline.bundles.manifest_model import describe
+from clearline.bundles.manifest.model import describe
 from clearline.vision.annotate import annotate
 from clearline.vision.outputs import Decision, Detection, Outputs
 from tests.support import graphs

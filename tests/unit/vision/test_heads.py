@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 from pytest import approx
 
-from clearline.bundles.manifest_model import describe
+from clearline.bundles.manifest.model import describe
 from clearline.errors import ModelError
 from clearline.vision.caps import cap
 from clearline.vision.rules import judge

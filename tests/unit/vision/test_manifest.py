@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from clearline.bundles.manifest import parse_manifest
-from clearline.bundles.manifest_model import describe
+from clearline.bundles.manifest.model import describe
+from clearline.bundles.manifest.schema import parse_manifest
 from clearline.errors import ModelError, UsageError
 from clearline.records import to_json
 from tests.support import graphs

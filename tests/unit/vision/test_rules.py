@@ -188,5 +188,7 @@ def test_sound_rules_are_accepted_until_a_letter_is_wrong(family, path):
 
 
 def test_rules_caps_and_manifests_load_no_array_library():
-    code = "import sys, clearline.bundles.manifest, clearline.vision.caps; print(*sys.modules)"
+    code = (
+        "import sys, clearline.bundles.manifest.schema, clearline.vision.caps; print(*sys.modules)"
+    )
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from clearline.bundles.bundle_json_adapter import BundleJsonAdapter
-from clearline.bundles.bundle_json_checks import parse
-from clearline.bundles.bundle_json_schema import BundleJson, TensorPort
+from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
+from clearline.bundles.bundle_json.checks import parse
+from clearline.bundles.bundle_json.schema import BundleJson, TensorPort
 from clearline.bundles.facts import CPU, CUDA, ModelFacts
 from clearline.bundles.layout import BUNDLE_JSON, derived_directory
 from clearline.bundles.model import Golden, Model, Port, Tensors
@@ -43,7 +43,7 @@ def describe(directory: Path, digest: str) -> Model:
     vector = derived / "embedded-vector.npz"
     receipt = derived / "bundle-json-1.json"  # a conversion that answers differently needs a 2
     if not receipt.exists():
-        from clearline.bundles.bundle_json_graph import check_onnx, convert_espdl
+        from clearline.bundles.bundle_json.graph import check_onnx, convert_espdl
 
         derived.mkdir(parents=True, exist_ok=True)
         if converted:

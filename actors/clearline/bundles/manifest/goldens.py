@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from clearline.bundles.manifest import Manifest, Tolerances, WarmupSample, invalid
-from clearline.bundles.manifest_adapter import ManifestAdapter
-from clearline.bundles.manifest_ports import smallest, tensor_for
+from clearline.bundles.manifest.adapter import ManifestAdapter
+from clearline.bundles.manifest.ports import smallest, tensor_for
+from clearline.bundles.manifest.schema import Manifest, Tolerances, WarmupSample, invalid
 from clearline.bundles.model import Golden, Port, Tensors
 from clearline.errors import ModelError, UsageError
 from clearline.records import to_json

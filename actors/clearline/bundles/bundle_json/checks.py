@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from clearline.bundles.bundle_json_schema import (
+from clearline.bundles.bundle_json.schema import (
     BundleJson,
     ClassificationOptions,
     NoOptions,

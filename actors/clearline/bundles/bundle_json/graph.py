@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from clearline.bundles.bundle_json_schema import BundleJson, TensorPort, require
+from clearline.bundles.bundle_json.schema import BundleJson, TensorPort, require
 from clearline.bundles.espdl import reader
 from clearline.bundles.espdl.convert import to_onnx
 from clearline.errors import ModelError

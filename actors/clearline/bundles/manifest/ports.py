@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from clearline.bundles.manifest import Manifest, TensorSpecs, invalid
+from clearline.bundles.manifest.schema import Manifest, TensorSpecs, invalid
 from clearline.bundles.model import Input, Port
 from clearline.errors import ModelError, UsageError
 from clearline.vision.head import Array, Head, Shape, fit

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from clearline.bundles.bundle_json_checks import image_options, read_labels, result_options
-from clearline.bundles.bundle_json_schema import (
+from clearline.bundles.bundle_json.checks import image_options, read_labels, result_options
+from clearline.bundles.bundle_json.schema import (
     BundleJson,
     ClassificationOptions,
     PicoOptions,

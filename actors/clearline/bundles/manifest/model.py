@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from clearline.bundles.facts import ModelFacts
-from clearline.bundles.manifest import Manifest, invalid, parse_manifest
-from clearline.bundles.manifest_adapter import ManifestAdapter
-from clearline.bundles.manifest_goldens import load_goldens
+from clearline.bundles.manifest.adapter import ManifestAdapter
+from clearline.bundles.manifest.goldens import load_goldens
+from clearline.bundles.manifest.schema import Manifest, invalid, parse_manifest
 from clearline.bundles.model import Model
 from clearline.vision.family_params import DetectionParams
 

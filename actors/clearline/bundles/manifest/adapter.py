@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from clearline.bundles.manifest import Manifest
-from clearline.bundles.manifest_ports import Ports, tensor_for
+from clearline.bundles.manifest.ports import Ports, tensor_for
+from clearline.bundles.manifest.schema import Manifest
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
 from clearline.errors import ModelError, UsageError
 from clearline.vision.anomaly import AnomalyHead

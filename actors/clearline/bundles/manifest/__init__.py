@@ -1,0 +1,1 @@
+"""The `manifest.json` format: an image model with its preprocessing, family and rules."""
