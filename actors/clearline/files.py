@@ -6,8 +6,8 @@ import fcntl
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 AnyPath = str | bytes | Path
@@ -34,17 +34,34 @@ def sync_directory(path: AnyPath) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Readers see the old content or the new, never a part."""
+def write_synced(path: Path, data: bytes | Iterable[bytes]) -> None:
+    """A new file in a private directory, on disk before the directory is published."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.writelines([data] if isinstance(data, bytes) else data)
+        file.flush()
+        os.fsync(file)
+
+
+@contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    """A hidden name for a file that will be renamed to `path`. It is removed if it never is."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        yield partial
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part."""
+    with partial_beside(path) as partial:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
     sync_directory(path.parent)
 
 

@@ -1,29 +1,20 @@
 """A real Mosquitto on loopback, and a peer that talks to a site through it."""
 
 import getpass
-import os
-import shutil
 import socket
 import subprocess
-import sys
 import threading
 import uuid
 
-import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client, topic_matches_sub
 
 from clearline.bus.formats import EnvelopeFormat, JsonFormat, Message
 from clearline.bus.topics import Topics
+from tests.support.programs import program
 from tests.support.waiting import eventually
 
 DEVICE = "edge-7"
 OWN = f"ecv1/{DEVICE}/image-processor"
-
-
-def program(name):
-    tools = [f"{sys.prefix}/tools/{folder}" for folder in ("", "bin", "sbin")]
-    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin", *tools]))
-    return found or pytest.fail(f"{name} is not installed; `make test` sets it up")
 
 
 class Broker:
@@ -47,7 +38,7 @@ class Broker:
         self.kill()
 
     def start(self):
-        self.process = subprocess.Popen([program("mosquitto"), "-c", self._file])
+        self.process = subprocess.Popen([program("mosquitto", required=True), "-c", self._file])
         eventually(self._is_listening)
 
     def kill(self):

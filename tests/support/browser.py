@@ -1,9 +1,10 @@
 """Headless Chromium, kept from every host but loopback."""
 
-import shutil
 from contextlib import contextmanager
 
 import pytest
+
+from tests.support.programs import program
 
 _FLAGS = [
     "--disable-gpu",
@@ -20,11 +21,11 @@ _FLAGS = [
 @contextmanager
 def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or pytest.skip("chromium is not installed")
+    executable = program("chromium")
     playwright.expect.set_options(timeout=90_000)
     with (
         playwright.sync_playwright() as driver,
-        driver.chromium.launch(executable_path=program, args=_FLAGS) as browser,
+        driver.chromium.launch(executable_path=executable, args=_FLAGS) as browser,
     ):
         yield browser
 

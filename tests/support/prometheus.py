@@ -9,15 +9,12 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
-import pytest
 import yaml
+
+from tests.support.programs import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "monitoring"
 EXAMPLE_STATE = "/var/lib/clearline/state"
-
-
-def program(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
 def get(url, token=None):

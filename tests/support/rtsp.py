@@ -1,11 +1,8 @@
 """A real RTSP server on loopback, and a camera that publishes to it."""
 
 import json
-import os
-import shutil
 import socket
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -14,8 +11,8 @@ from fractions import Fraction
 import av
 import numpy as np
 import psutil
-import pytest
 
+from tests.support.programs import program
 from tests.support.waiting import eventually
 
 PASSWORD = "s3cret-Pa55"
@@ -36,10 +33,7 @@ class RtspServer:
     """MediaMTX, speaking only RTSP over TCP, to one user. It can be stopped and started again."""
 
     def __init__(self, folder):
-        search = os.pathsep.join([os.environ["PATH"], f"{sys.prefix}/tools/bin"])
-        self._program = shutil.which("mediamtx", path=search)
-        if not self._program:
-            pytest.skip("mediamtx is not installed")
+        self._program = program("mediamtx")
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         rights = [{"action": "publish"}, {"action": "read"}]

@@ -9,8 +9,9 @@ import pytest
 from clearline.bus.formats import Message
 from clearline.demo.model import write_demo_bundle
 from clearline.demo.scenes import render_tray
-from tests.support.broker import OWN, Broker, Peer, program
+from tests.support.broker import OWN, Broker, Peer
 from tests.support.camera import SimulatedCamera
+from tests.support.programs import program
 from tests.support.waiting import eventually
 
 ROUTES = Path(__file__).parents[2] / "routes"
@@ -69,8 +70,8 @@ def test_mosquittos_own_tools_get_a_decision_and_a_crash_loses_no_request(
     (tmp_path / "shared").mkdir()
     address = "-h", "127.0.0.1", "-p", str(broker.port), "-q", "1"
     results = f"{OWN}/adhoc/app/inference/result"
-    subscribe = program("mosquitto_sub"), *address, "-c", "-i", "hmi", "-t", results
-    publish = program("mosquitto_pub"), *address, "-t", "inspect/request", "-f"
+    subscribe = program("mosquitto_sub", required=True), *address, "-c", "-i", "hmi", "-t", results
+    publish = program("mosquitto_pub", required=True), *address, "-t", "inspect/request", "-f"
     good, bad = photograph(tmp_path / "good.jpg", 1), photograph(tmp_path / "bad.jpg", 2, True)
     assert good.stat().st_size > 2**16
 

@@ -12,7 +12,7 @@ from PIL import Image
 from clearline.bundles.facts import CPU
 from clearline.bundles.model import Port, Tensors
 from clearline.errors import ClearlineError, ModelError
-from clearline.executor.sessions import GraphPort
+from clearline.executor.sessions import GraphPort, dtype_of
 from clearline.vision.picture import Size
 
 
@@ -55,6 +55,5 @@ def refusing(code: str, what: str) -> Iterator[None]:
 
 
 def _port(port: GraphPort) -> Port:
-    dtype = port.type.removeprefix("tensor(").removesuffix(")")
     shape = [n if isinstance(n, int) and n > 0 else f"axis{at}" for at, n in enumerate(port.shape)]
-    return Port(port.name, "float32" if dtype == "float" else dtype, tuple(shape))
+    return Port(port.name, dtype_of(port), tuple(shape))

@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
-from clearline.bundles.contents import MAX_MANIFEST_BYTES, Front
-from clearline.bundles.layout import MANIFEST, MANIFESTS, SIGNATURE
+from clearline.bundles.contents import Front
+from clearline.bundles.layout import MANIFEST, MANIFESTS, MAX_MANIFEST_BYTES, SIGNATURE
 from clearline.errors import ModelError
 from clearline.files import sync_directory
 

@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-import msgspec
 from msgspec import Meta
 
 from clearline.bundles.archive import check_size
@@ -13,7 +12,7 @@ from clearline.bundles.fetch import Progress, download
 from clearline.bundles.pack import copy_as_archive, publishing
 from clearline.bundles.uris import Location, absolute, check_uri
 from clearline.errors import ModelError, UsageError
-from clearline.records import Document
+from clearline.records import Document, from_saved_json
 from clearline.site.config import Digest, ModelEntry, ModelSources, Secret, Signing, Text
 
 MAX_INDEX_BYTES = 16 << 20
@@ -99,7 +98,7 @@ def read_catalog(address: str, sources: ModelSources, credentials: Secret | None
             download(location, path, sources, credentials, most=MAX_INDEX_BYTES)
         check_size(path.stat().st_size, MAX_INDEX_BYTES)
         try:
-            index = msgspec.json.decode(path.read_text("utf-8-sig"), type=Index)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            index = from_saved_json(path.read_bytes(), Index)
+        except ValueError as error:
             raise ModelError("CATALOG_INVALID", f"{location}: {error}") from None
     return Catalog(location, index.bundles, sources, credentials)

@@ -1,20 +1,18 @@
 """What a bundle of either format says that it holds."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, SIGNATURE
+from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, MAX_MANIFEST_BYTES, SIGNATURE
 from clearline.errors import ModelError
+from clearline.records import without_repeats
 
 if TYPE_CHECKING:
     from clearline.bundles.model import Model
-
-MAX_MANIFEST_BYTES = 4 << 20
 
 
 class Front(NamedTuple):
@@ -27,9 +25,11 @@ class Front(NamedTuple):
     def document(self) -> dict[str, object]:
         """The manifest as plain JSON, before its schema is checked."""
         try:
-            parsed = json.loads(self.manifest.decode("utf-8-sig"), object_pairs_hook=_once_each)
+            parsed = json.loads(
+                self.manifest.decode("utf-8-sig"), object_pairs_hook=without_repeats
+            )
             return msgspec.convert(parsed, dict[str, object])
-        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise ModelError("MANIFEST_INVALID", f"{self.name}: {error}") from None
 
     def declared_files(self) -> Mapping[str, str]:
@@ -102,10 +102,3 @@ def _read(path: Path) -> bytes:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise ModelError("ARCHIVE_LIMIT", f"{path.name} is larger than 4 MiB")
     return path.read_bytes()
-
-
-def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is given twice")
-    return dict(pairs)

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import httpx
-import msgspec
 from msgspec import Meta
 
 from clearline.bundles.archive import MAX_ARCHIVE_BYTES, check_size
 from clearline.bundles.uris import Location, check_uri
 from clearline.errors import ModelError, UsageError
-from clearline.records import Document
+from clearline.records import Document, from_saved_json
 from clearline.site.config import ModelSources, Secret
 from clearline.site.secrets import reveal
 
@@ -69,8 +68,8 @@ def _credentials(secret: Secret | None) -> Credentials:
     if secret is None:
         return Credentials()
     try:
-        return msgspec.json.decode(reveal(secret).decode("utf-8-sig"), type=Credentials)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        return from_saved_json(reveal(secret), Credentials)
+    except ValueError:
         keys = ", ".join(Credentials.__struct_encode_fields__)
         raise UsageError(
             "CREDENTIALS_INVALID", f"credentials are a JSON object of one-line texts among {keys}"

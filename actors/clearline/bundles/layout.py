@@ -6,6 +6,7 @@ MANIFEST = "manifest.json"
 BUNDLE_JSON = "bundle.json"
 MANIFESTS = (MANIFEST, BUNDLE_JSON)  # where both are present, the first decides the format
 SIGNATURE = "manifest.sig"
+MAX_MANIFEST_BYTES = 4 << 20
 
 
 def derived_directory(bundle_directory: Path) -> Path:

@@ -124,7 +124,7 @@ def _check_runtime(facts: ModelFacts) -> None:
 
 def _check_ports(model: Model, inputs: list[GraphPort], outputs: list[GraphPort]) -> None:
     def refuse(declared: str, found: list[GraphPort]) -> ModelError:
-        ports = ", ".join(f"{port.name} {_dtype(port)} {port.shape}" for port in found)
+        ports = ", ".join(f"{port.name} {dtype_of(port)} {port.shape}" for port in found)
         return ModelError(
             "PORT_MISMATCH", f"{model.facts.id} declares {declared}, but its graph has {ports}"
         )
@@ -138,7 +138,7 @@ def _check_ports(model: Model, inputs: list[GraphPort], outputs: list[GraphPort]
 
 
 def _agree(declared: Port, found: GraphPort) -> bool:
-    if (declared.name, declared.dtype) != (found.name, _dtype(found)):
+    if (declared.name, declared.dtype) != (found.name, dtype_of(found)):
         return False
     if not found.shape:  # the graph does not state it
         return True
@@ -148,7 +148,7 @@ def _agree(declared: Port, found: GraphPort) -> bool:
     )
 
 
-def _dtype(port: GraphPort) -> str:
+def dtype_of(port: GraphPort) -> str:
     name = port.type.removeprefix("tensor(").removesuffix(")")
     return _NUMPY_NAMES.get(name, name)
 

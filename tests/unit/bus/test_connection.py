@@ -17,7 +17,8 @@ from clearline.bus.connection import Connection, probe
 from clearline.bus.formats import Message
 from clearline.bus.link import Packet
 from clearline.site.config import Bus, Secret
-from tests.support.broker import DEVICE, OWN, Broker, Peer, program
+from tests.support.broker import DEVICE, OWN, Broker, Peer
+from tests.support.programs import program
 from tests.support.waiting import eventually
 
 
@@ -78,7 +79,8 @@ def test_tls_checks_both_sides_and_carries_a_burst(tmp_path):
 
 def test_a_password_is_read_from_its_file_and_never_shown(tmp_path):
     users, secret = tmp_path / "users", tmp_path / "secret"
-    subprocess.run([program("mosquitto_passwd"), "-c", "-b", users, "line", "pässword"], check=True)
+    passwd = program("mosquitto_passwd", required=True)
+    subprocess.run([passwd, "-c", "-b", users, "line", "pässword"], check=True)
     with Broker(tmp_path, f"password_file {users}") as broker:
         settings = Bus(broker.url, username="line", password=Secret(file=secret))
         assert "SECRET_UNAVAILABLE" in asyncio.run(probe(settings))

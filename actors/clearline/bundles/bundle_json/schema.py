@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import UNSET, Meta, UnsetType
 
 from clearline.errors import ModelError
-from clearline.records import Document
+from clearline.records import Document, Positive, Sha256, cause_and_place
 
 T = TypeVar("T")
 
@@ -18,7 +18,6 @@ MAX_BYTES = 65_536
 MAX_DEPTH = 32
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,100}\Z")]
-Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Integer = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
@@ -48,7 +47,7 @@ class Step(Document, frozen=True):
 
 class TensorPort(Document, frozen=True):
     dtype: Literal[Integer, "float16", "float32", "float64", "bool"]
-    shape: Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1, max_length=8)]
+    shape: Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=8)]
     exponents: tuple[Annotated[int, Meta(ge=-(2**31), lt=2**31)], ...]
 
     @property
@@ -116,8 +115,8 @@ def convert(value: object, kind: type[T], field: str) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        reason, _, below = str(error).partition(" - at `$")
-        refuse((field + below.removesuffix("`")).removeprefix("."), reason)
+        reason, below = cause_and_place(error)
+        refuse((field + below).removeprefix("."), reason)
 
 
 def read_structure(data: bytes) -> BundleJson:

@@ -13,7 +13,7 @@ from clearline.bundles.manifest.ports import smallest, tensor_for
 from clearline.bundles.manifest.schema import Manifest, Tolerances, WarmupSample, invalid
 from clearline.bundles.model import Golden, Port, Tensors
 from clearline.errors import ModelError, UsageError
-from clearline.records import to_json
+from clearline.records import from_saved_json, to_json
 from clearline.vision.outputs import Box, ClassScore, Detection, Outputs
 from clearline.vision.placement import place
 from clearline.vision.preprocess_types import Resize
@@ -35,7 +35,7 @@ def load_goldens(directory: Path, manifest: Manifest, adapter: ManifestAdapter) 
                 difference = _reading_comparison(expected, manifest, adapter, feeds)
         except UsageError as error:
             raise invalid(f"`warmup[{index}].input`: {error.message}") from error
-        except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise invalid(f"`warmup[{index}].expected` is malformed: {error}") from error
         goldens.append(Golden(feeds, partial(_verify, sample, difference)))
     return goldens
@@ -65,8 +65,7 @@ def _feeds(directory: Path, sample: WarmupSample, manifest: Manifest) -> Tensors
 
 
 def _expected(directory: Path, sample: WarmupSample) -> dict[str, Any]:
-    text = _read(directory, sample.expected).decode("utf-8-sig")
-    expected = msgspec.json.decode(text, type=dict[str, Any])
+    expected = from_saved_json(_read(directory, sample.expected), dict[str, Any])
     inner = expected.get("outputs")
     return inner if isinstance(inner, dict) and "values" not in inner else expected
 

@@ -2,14 +2,14 @@
 
 from functools import partial
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from clearline.bundles.facts import ModelFacts
 from clearline.bundles.manifest.adapter import ManifestAdapter
 from clearline.bundles.manifest.goldens import load_goldens
 from clearline.bundles.manifest.schema import Manifest, invalid, parse_manifest
 from clearline.bundles.model import Model
+from clearline.records import from_saved_json
 from clearline.vision.family_params import DetectionParams
 
 
@@ -38,7 +38,7 @@ def describe(directory: Path, digest: str) -> Model:
             for device, measured in manifest.measured_device_mib.items()
         },
         transform_version=manifest.transform_version,
-        transform=msgspec.json.decode(data.decode("utf-8-sig"))["preprocess"],
+        transform=from_saved_json(data, dict[str, Any])["preprocess"],
         rules=manifest.decision_rules,
         image_input=ports.image.name if len(ports.inputs) == 1 else None,
         warmup_samples=len(manifest.warmup),

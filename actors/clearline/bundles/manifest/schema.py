@@ -6,15 +6,16 @@ import msgspec
 from msgspec import Meta
 
 from clearline.bundles.facts import Provider, ProviderPolicy
+from clearline.bundles.layout import MAX_MANIFEST_BYTES
 from clearline.errors import ModelError
-from clearline.records import Document
+from clearline.records import Document, Positive, Sha256, cause_and_place, from_saved_json
 from clearline.vision.family_params import PARAMS, Count, FamilyParams, Fraction, Natural
 from clearline.vision.outputs import Family
 from clearline.vision.preprocess_types import Preprocess
 from clearline.vision.rule_types import DecisionRules
 from clearline.vision.rules import validate_rules
 
-MAX_MANIFEST_BYTES = 4 << 20
+_MOST_CAUSE_CHARACTERS = 2000  # a cause may quote the manifest
 
 _ID = r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z"
 _IDENTIFIER = r"^[A-Za-z_][A-Za-z0-9_]*\Z"
@@ -23,8 +24,6 @@ _RFC_3339 = r"^\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)\Z"
 
 Id = Annotated[str, Meta(pattern=_ID, max_length=128)]
 MemberPath = Annotated[str, Meta(pattern=_PATH, max_length=512)]
-Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["float32", "float16", "uint8", "int8", "int32", "int64", "bool"]
 Axis = Positive | Annotated[str, Meta(pattern=_IDENTIFIER, max_length=32)]
 GpuClass = Annotated[str, Meta(pattern=_ID, max_length=64)]
@@ -114,8 +113,8 @@ class Manifest(Document, frozen=True, kw_only=True, omit_defaults=True):
         try:
             return msgspec.convert(self.family_params, PARAMS[self.family])
         except msgspec.ValidationError as error:
-            cause, _, place = str(error).partition(" - at `$")
-            raise invalid(f"{cause} - at `$.familyParams{place or '`'}") from error
+            cause, place = cause_and_place(error)
+            raise invalid(f"{cause} - at `$.familyParams{place}`") from error
 
     @property
     def graph(self) -> str:
@@ -132,9 +131,9 @@ def parse_manifest(data: bytes) -> Manifest:
     if len(data) > MAX_MANIFEST_BYTES:
         raise invalid(f"it has {len(data):,} bytes; the limit is {MAX_MANIFEST_BYTES:,}")
     try:
-        manifest = msgspec.json.decode(data.decode("utf-8-sig"), type=Manifest)
+        manifest = from_saved_json(data, Manifest)
         validate_rules(manifest.decision_rules)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except ValueError as error:
         raise invalid(str(error)) from error
     except ModelError as error:
         raise invalid(error.message) from error
@@ -143,4 +142,4 @@ def parse_manifest(data: bytes) -> Manifest:
 
 
 def invalid(cause: str) -> ModelError:
-    return ModelError("MANIFEST_INVALID", f"manifest.json: {cause}")
+    return ModelError("MANIFEST_INVALID", f"manifest.json: {cause[:_MOST_CAUSE_CHARACTERS]}")
