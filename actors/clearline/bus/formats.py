@@ -95,6 +95,7 @@ class EnvelopeFormat:
 class JsonFormat:
     max_image_bytes = 2**24
     _MAX_UNPACKED_BYTES = 24 * 2**20  # room for the largest image in base64
+    _MAX_VALUES = 1_000_000  # `{},` takes 24 times its size once unpacked
 
     class _Reply(Record, frozen=True):
         correlation_id: str | None = None
@@ -115,8 +116,10 @@ class JsonFormat:
             reply = msgspec.json.decode(text, type=self._Reply)
             if len(text) > self._MAX_UNPACKED_BYTES:
                 return Message(None, text, "opaque", None, reply.correlation_id, reply.reply_to)
+            if sum(map(text.count, b",[{")) > self._MAX_VALUES:
+                raise ValueError(f"it has over {self._MAX_VALUES:,} values")
             body = msgspec.json.decode(text)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidInput(
                 "MALFORMED_BODY", f"neither an image nor a JSON object: {error}"
             ) from None

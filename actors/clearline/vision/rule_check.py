@@ -1,5 +1,6 @@
 """Follows a rule's path through kinds instead of values, to find what can never match."""
 
+import operator
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -83,8 +84,15 @@ def _select(node: Any, kinds: Kinds) -> Kinds:
 
 
 def _calculated(node: Any, kinds: Kinds, root: Kind) -> Kinds:
-    paths = [side for side in (node.left, node.right) if isinstance(side, jsonpath.JSONPath)]
-    return [Kind(kind.type) for path in paths for kind in _follow(path, kinds, root)] or [NUMBER]
+    sides = node.left, node.right
+    paths = [side for side in sides if isinstance(side, jsonpath.JSONPath)]
+    found = [Kind(kind.type) for path in paths for kind in _follow(path, kinds, root)]
+    repeats = any(isinstance(side, str) for side in sides) or any(
+        kind.type in ("text", "list") for kind in found
+    )
+    if repeats and node.op is operator.mul:  # a few characters could ask for gigabytes
+        raise PathError("only numbers can be multiplied")
+    return found or [NUMBER]
 
 
 def _check_filter(node: Any, kinds: Kinds, root: Kind) -> None:

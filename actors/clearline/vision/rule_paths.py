@@ -11,6 +11,7 @@ from jsonpath_ng import jsonpath
 from jsonpath_ng.exceptions import JSONPathError
 from jsonpath_ng.ext import filter as filters
 from jsonpath_ng.ext.parser import parse
+from jsonpath_ng.ext.string import DefintionInvalid
 
 Step = Callable[[Any], Collection[Any]]  # from a JSON value to the values that it selects
 
@@ -42,7 +43,7 @@ def parse_path(path: str) -> Any:
         raise PathError(f"path {path[:512]!r} must start with $ and have 2 to 512 characters")
     try:
         return parse(path)
-    except (JSONPathError, re.error, RecursionError) as error:
+    except (JSONPathError, DefintionInvalid, re.error, RecursionError) as error:
         hint = "" if path.isascii() else " (quote names with accents, as in ['défaut'])"
         raise PathError(f"path {path} is malformed: {str(error).strip()}{hint}") from error
 
@@ -53,6 +54,8 @@ def find(path: str, document: Any) -> list[Any]:
     if steps is None:
         try:
             return [match.value for match in parse_path(path).find(document)]
+        except AssertionError:  # the library's only word for it
+            raise PathError(f"path {path} cannot be followed: the root has no parent") from None
         except (JSONPathError, re.error, TypeError, ArithmeticError, NotImplementedError) as error:
             raise PathError(f"path {path} cannot be followed: {error}") from error
     values = [document]
