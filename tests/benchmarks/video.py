@@ -1,14 +1,11 @@
 """Frames a second and peak memory of `clearline video run`, beside a plain PyAV loop.
 
-    python -m tests.benchmarks.video CLIP BUNDLE [--seconds 206] [--runs 3]
-
-BUNDLE is a YOLOX bundle. Each side is a whole process, timed from its start to its end. Clearline
-also seals and verifies the file, reads the detections and writes the result; the peer does not.
+Each side is a whole process, timed from its start to its end. Clearline also seals and verifies
+the file, reads the detections and writes the result; the peer does not.
 """
 
-import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,9 +13,12 @@ import time
 from pathlib import Path
 
 from clearline.bundles.cache import open_bundle
+from tests.benchmarks.harness import Figure
 from tests.support.cli import COMMAND
 from tests.support.clips import loop_clip
+from tests.support.recipes import recipe_bundle
 
+EPOCH_SECS = 206
 PEER = """
 import os, sys
 import clearline  # switches off the runtime's telemetry
@@ -50,59 +50,31 @@ def timed(*command):
 
 
 def run_clearline(video, bundle, results, *options):
-    seconds, printed = timed(
-        *COMMAND,
-        "video",
-        "run",
-        video,
-        "--bundle",
-        bundle,
-        "--results",
-        results,
-        "--json",
-        *options,
-    )
+    arguments = ("--bundle", bundle, "--results", results, "--json", *options)
+    seconds, printed = timed(*COMMAND, "video", "run", video, *arguments)
     return seconds, printed["report"]["peak_memory_mib"]
 
 
-def summarise(runs, frames):
-    seconds, memory = zip(*runs, strict=True)
-    rate = frames / statistics.median(seconds)
-    return {"framesPerSecond": round(rate, 1), "peakMemoryMiB": max(memory)}
-
-
-def compare(clip, bundle, seconds, runs, with_peer, folder):
-    video = folder / "looped.mp4"
-    frames = loop_clip(clip, video, seconds)
-    graph = open_bundle(bundle).graph
-    run_clearline(clip, bundle, folder / "warm", "--every", 10**9)  # optimises the graph once
-    ours, theirs = [], []
-    for number in range(runs):
-        ours.append(run_clearline(video, bundle, folder / str(number)))
-        if with_peer:
-            theirs.append(timed(sys.executable, "-c", PEER, video, graph))
-    figures = {"seconds": seconds, "frames": frames, "clearline": summarise(ours, frames)}
-    if with_peer:
-        figures["peer"] = summarise(theirs, frames)
-        ratio = figures["clearline"]["framesPerSecond"] / figures["peer"]["framesPerSecond"]
-        figures["ratio"] = round(ratio, 2)
-    return figures
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("clip", type=Path)
-    parser.add_argument("bundle", type=Path)
-    parser.add_argument("--seconds", type=float, default=206)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--no-peer", action="store_true", help="for memory at other lengths")
-    given = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="clearline-video-") as folder:
-        figures = compare(
-            given.clip, given.bundle, given.seconds, given.runs, not given.no_peer, Path(folder)
-        )
-    print(json.dumps(figures, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+def recorded_video(workloads):
+    if not (data := os.environ.get("CLEARLINE_TEST_DATA")):
+        yield Figure("Recorded video", "not measured: CLEARLINE_TEST_DATA is not set")
+        return
+    clip = Path(data, "formats/video/bottle-detection.mp4")
+    bundle = recipe_bundle("yolox-nano", Path(data))
+    with tempfile.TemporaryDirectory(dir=workloads["small"].folder) as scratch:
+        folder = Path(scratch)
+        frames = loop_clip(clip, video := folder / "epoch.mp4", EPOCH_SECS)
+        run_clearline(clip, bundle, folder / "warm", "--every", 10**9)  # optimises the graph once
+        ours, mib = run_clearline(video, bundle, folder / "epoch")
+        theirs, _ = timed(sys.executable, "-c", PEER, video, open_bundle(bundle).graph)
+        loop_clip(clip, longer := folder / "longer.mp4", 10 * EPOCH_SECS)
+        _, longer_mib = run_clearline(longer, bundle, folder / "longer")
+    what = f"Recorded video: YOLOX-Nano on {EPOCH_SECS} s, {frames:,} frames of 640×360"
+    rates = (
+        f"{frames / ours:.0f} frames a second against {frames / theirs:.0f}: {theirs / ours:.2f}×"
+    )
+    yield Figure(what, rates, "1.3×", theirs / ours >= 1.3)
+    memory = f"{longer_mib} MiB against {mib} MiB"
+    yield Figure(
+        "Its peak memory at ten times the length", memory, "no growth", longer_mib <= 1.1 * mib
+    )
