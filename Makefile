@@ -14,6 +14,7 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 test-gpu: $(VENV)/has-test
 	$(BIN)/pytest tests/gpu $(ARGS)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from clearline.executor.work import Device, Loaded, Memory, Outcome
 from clearline.records import Record
 from clearline.results import Failure, ResultSource, SourceKind
 from clearline.site.config import Action, Route
 from clearline.vision.rule_types import DecisionRules
+from clearline.work import Device, Loaded, Memory, Outcome
 
 # To a source
 
@@ -55,7 +55,7 @@ class Order(Record, frozen=True):
     source: ResultSource
     evidence: bytes | None
     action: Action | None
-    look_again: bool  # the job never saw its file, so whatever is there now is still to be judged
+    look_again: bool  # whatever is at its path afterwards is still to be dealt with
 
 
 class Settle(Record, frozen=True):

@@ -9,6 +9,8 @@ from clearline.results import Result, SourceKind
 from clearline.states import State
 from clearline.vision.outputs import Decision
 
+SHORT_DIGEST = 12
+
 Severity = Literal["critical", "warning", "info", "debug"]
 
 
@@ -61,6 +63,9 @@ class ModelName(Record, frozen=True):
     digest: str
 
     def answers_to(self, name: str | None) -> bool:
+        """Its id, `id@version`, its digest, or as much of that as tables show."""
+        if name and len(name) >= SHORT_DIGEST and self.digest.startswith(f"sha256:{name}"):
+            return True
         return name in (None, self.id, f"{self.id}@{self.version}", self.digest)
 
 

@@ -14,7 +14,7 @@ FAULT = """
 import ctypes, json, os, pathlib, sys
 from clearline.bundles.cache import BundleCache
 from clearline.executor.cell import local_cell
-from clearline.executor.work import Work
+from clearline.work import Work
 import numpy as np
 
 PTX = b'''.version 6.0

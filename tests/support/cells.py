@@ -7,8 +7,8 @@ from onnx.helper import make_node
 
 from clearline.bundles.cache import BundleCache
 from clearline.executor.cell import Cell
-from clearline.executor.work import CellSettings, Work
 from clearline.site.config import ModelEntry
+from clearline.work import CellSettings, Work
 from tests.support.graphs import COLOURS, SIDE, make_graph
 from tests.support.pictures import picture
 

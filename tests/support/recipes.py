@@ -7,9 +7,9 @@ from pathlib import Path
 
 from clearline.bundles.cache import temporary_cache
 from clearline.executor.cell import local_cell
-from clearline.executor.work import Answer, Work
 from clearline.files import locked
 from clearline.site.config import ModelEntry
+from clearline.work import Answer, Work
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "bundles"

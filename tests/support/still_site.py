@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from clearline.bundles.facts import CPU, ModelFacts
-from clearline.executor.work import Device, Memory
 from clearline.ledger.database import open_ledger
 from clearline.ledger.generations import Generations
 from clearline.messages import Hello, RootHealth
@@ -22,6 +21,7 @@ from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs.reports import ReportVerbs
 from clearline.site.loading import load_site
 from clearline.sources.expiry import expire
+from clearline.work import Device, Memory
 from tests.support.sites import SiteFolder
 
 NODE = Node("id", "node", frozenset({"node"}), cpus=2, gpus=0, is_home=True)

@@ -7,13 +7,16 @@ import threading
 import pytest
 
 from clearline.bundles.pack import pack
+from clearline.executor.cell import has_working_gpu
 from tests.support.graphs import colour_bundle
 from tests.support.pictures import picture
 from tests.support.sites import evidence_of, files_in, spool_route
 from tests.support.waiting import eventually
 
+SIGNED_ONLY = {"required": True, "trustedKeys": [{"keyId": "plant", "publicKey": "ab" * 32}]}
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 RED_PASSES = {"pass": {"path": "$.classes[0].label", "op": "==", "value": "red"}}
+NO_SUCH_LABEL = {"pass": {"path": "$.classes[0].label", "op": "!=", "value": "purple"}}
 
 
 @pytest.fixture
@@ -54,6 +57,12 @@ def test_a_switch_a_failed_switch_and_a_rollback_under_load_lose_no_job(site, ve
         assert "model colour" in site.command("reload", expect=1).stderr
         site.file.write_text('{"routes": 3}')
         assert "routes" in site.command("reload", expect=2).stderr
+        site.file.write_text("{")
+        assert "line" in site.command("status").stdout
+        site.configure(models=serving("v2.tar"), runtime={})
+        assert has_working_gpu() or "NO_GPU" in site.command("reload", expect=2).stderr
+        site.configure([spool_route(decisionRules=NO_SUCH_LABEL)], serving("v2.tar"))
+        assert "RULES_INVALID" in site.command("reload", expect=1).stderr
         site.configure(models=serving("broken.tar"))
         status = site.route_status()
         assert (status.state, status.connected, status.active_generation) == ("STAGING", True, two)
@@ -88,6 +97,26 @@ def test_a_switch_a_failed_switch_and_a_rollback_under_load_lose_no_job(site, ve
     assert site.client.load_model("colour").routes_switched == ["line"]
     listed = {model.digest: model for model in site.client.get_models().models}
     assert (listed[two].active_routes, listed[one].rollback) == (["line"], True)
+
+    site.configure(models=serving("v2.tar"), signing=SIGNED_ONLY)
+    assert "SIGNATURE_MISSING" in site.client.reload().models[0].error
+    assert "SIGNATURE_MISSING" in site.command("model", "rollback", "line", expect=1).stderr
+
+
+def test_pinned_models_that_fill_a_cell_are_upgraded_together(site):
+    def configure(version):
+        models = [{"id": name, "uri": f"{name}{version}", "pinned": True} for name in "ab"]
+        for model in models:
+            colour_bundle(site.directory / model["uri"], modelId=model["id"], version=version)
+        routes = [spool_route(name, name) for name in "ab"]
+        return site.configure(routes, models, scheduler={"maxResidentModels": 2})
+
+    configure("1").start()
+    reloaded = configure("2").client.reload()
+
+    assert sorted(reloaded.routes_switched) == ["a", "b"]
+    (cell,) = site.client.get_queue().scheduler.cells
+    assert set(cell.resident) == {model.digest for model in reloaded.models if model.version == "2"}
 
 
 def test_queued_jobs_keep_their_model_and_a_removed_route_drains(site, versions):

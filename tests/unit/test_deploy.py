@@ -1,6 +1,5 @@
 """Each deployment file, held to its own schema or checker."""
 
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -14,17 +13,15 @@ from packaging.requirements import Requirement
 
 from clearline.client.running import running
 from clearline.errors import UsageError
+from tests.support.programs import program
 from tests.support.sites import SiteFolder
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 
 
-def check(program, *arguments):
-    found = shutil.which(program) or shutil.which(program, path=f"{sys.prefix}/tools/bin")
-    if not found:
-        pytest.skip(f"{program} is not installed")
-    done = subprocess.run([found, *arguments], capture_output=True, text=True)
+def check(name, *arguments):
+    done = subprocess.run([program(name), *arguments], capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 

@@ -30,7 +30,6 @@ from clearline.bundles.model import Port
 from clearline.errors import ModelError, UsageError
 from clearline.executor.sessions import Session
 from clearline.executor.warmup import Probes
-from clearline.executor.work import CellSettings
 from clearline.vision.family_params import (
     PARAMS,
     AnomalyParams,
@@ -42,6 +41,7 @@ from clearline.vision.family_params import (
 from clearline.vision.preprocess import Preprocessor
 from clearline.vision.preprocess_types import Side
 from clearline.vision.rule_types import Condition, DecisionRules
+from clearline.work import CellSettings
 
 
 def draft_bundle(graph: Path, choices: Choices, output: Path) -> Manifest:

@@ -26,11 +26,11 @@ from clearline.bundles.model import Model, Tensors
 from clearline.bundles.pack import pack
 from clearline.executor.cell import Cell, local_cell
 from clearline.executor.failures import raise_for
-from clearline.executor.work import Answer, Work
 from clearline.records import Record
 from clearline.results import Failure
 from clearline.site.config import ModelEntry
 from clearline.vision.outputs import Outputs
+from clearline.work import Answer, Work
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from clearline.bundles.stamps import (
 from clearline.bundles.uris import Location, absolute, check_uri
 from clearline.bundles.workspace import Workspace
 from clearline.errors import ModelError
-from clearline.files import sha256_of, sync_directory
+from clearline.files import sha256_of, sync_directory, write_synced
 from clearline.site.config import ModelEntry, ModelSources, Signing
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class BundleCache:
             if not self._is_whole(digest):
                 trial = scratch / "bundle"
                 for name, wanted in hashes.items():
-                    _write(trial / name, chunks(name))
+                    write_synced(trial / name, chunks(name))
                     if sha256_of(trial / name) != wanted:
                         raise OSError(f"{name!r} is not the file that was verified")
                 write_receipt(self._receipt(digest), trial, hashes)
@@ -260,14 +260,6 @@ def open_bundle(path_or_url: str | os.PathLike[str]) -> "Model":
 def _digests_in(directory: Path) -> list[str]:
     names = sorted(path.name for path in directory.glob("*"))
     return [f"sha256:{name}" for name in names if _HEX.fullmatch(name)]
-
-
-def _write(path: Path, chunks: Iterable[bytes]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file)
 
 
 def _key(source: Path | str) -> str:

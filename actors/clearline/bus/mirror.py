@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from clearline.bus.connection import Connection
 from clearline.bus.formats import Message
-from clearline.bus.port import Outgoing, SitePort
+from clearline.bus.port import SitePort
 from clearline.bus.reports import timestamp
+from clearline.ledger.outbox import Outgoing
 from clearline.site.config import DecisionSignal, Route
 from clearline.vision.rule_paths import PathError, find
 

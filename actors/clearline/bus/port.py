@@ -1,24 +1,14 @@
 """The boundary between the bus and the scheduler. Every call is made on the scheduler's loop."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from clearline import views
+from clearline.ledger.outbox import Outgoing
 from clearline.messages import Claim, Trigger
 from clearline.results import Result
 from clearline.site.config import SiteConfig
 from clearline.states import State
-
-
-class Outgoing(NamedTuple):
-    """A result whose evidence is installed and which the broker has not confirmed."""
-
-    job: int
-    inference_id: str
-    route: str
-    committed_ms: int
-    topic: str
-    payload: bytes
 
 
 class BusPort(Protocol):

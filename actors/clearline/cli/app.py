@@ -38,6 +38,6 @@ app.add_typer(video.app, name="video", help="Run models over recorded video.")
 def main() -> None:
     try:
         app(prog_name="clearline")
-    except (ClearlineError, OSError) as error:
+    except (ClearlineError, OSError, UnicodeError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(2 if isinstance(error, UsageError | UnicodeError) else 1)

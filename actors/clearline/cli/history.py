@@ -98,13 +98,13 @@ def explain(
 @contextmanager
 def _history(site: Path | None, address: str | None, name: str | None) -> Iterator["History"]:
     from clearline.client.history import LocalHistory
-    from clearline.site.loading import default_site_file, load_site
+    from clearline.site.whereabouts import locate_site
 
     if address:
         with connected(site, address, name) as running:
             yield running.history
     else:
-        yield LocalHistory(load_site(default_site_file(site)).paths.ledger)
+        yield LocalHistory(locate_site(site).ledger)
 
 
 def _json_lines(found: "Results") -> Iterator[None]:

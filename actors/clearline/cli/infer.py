@@ -77,6 +77,6 @@ def _running_here() -> Path | None:
     if not path.is_file():
         return None
     from clearline.site.endpoint import is_running
-    from clearline.site.loading import load_site
+    from clearline.site.whereabouts import locate_site
 
-    return path if is_running(load_site(path, probe=False).paths.state) else None
+    return path if is_running(locate_site(path).state) else None

@@ -96,10 +96,14 @@ def run(
 
 
 @app.command()
-def stop(site: SiteFile = None, address: Address = None, name: SiteName = None) -> None:
+def stop(
+    site: SiteFile = None, address: Address = None, name: SiteName = None, as_json: AsJson = False
+) -> None:
     """Finish what is in flight, and end the site."""
     with connected(site, address, name) as running:
         running.stop()
+    if as_json:
+        print_json({"status": "STOPPED"})
 
 
 @app.command()

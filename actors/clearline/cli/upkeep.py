@@ -22,14 +22,14 @@ def backup(
 ) -> None:
     """Copy the ledger as of one moment, whether the site is running or not."""
     from clearline.ledger.backup import back_up
-    from clearline.site.loading import default_site_file, load_site
-    from clearline.sources.paths import shown
+    from clearline.results import shown
+    from clearline.site.whereabouts import locate_site
 
     target = file.absolute()
     if address:
         with connected(site, address, name) as running:
             running.backup(target)
     else:
-        back_up(load_site(default_site_file(site)).paths.ledger, target)
+        back_up(locate_site(site).ledger, target)
     written = shown(bytes(target))
     say({"backup": written}, as_json, f"the ledger is copied to {written}")

@@ -52,6 +52,9 @@ def check_site(config: SiteConfig) -> Iterator[Finding]:
     if pinned > budget:
         detail = f"the pinned models alone hold {pinned} MiB of a cell's {budget} MiB"
     yield Finding("memory", pinned <= budget, detail)
+    places, pins = config.scheduler.max_resident_models, sum(e.pinned for e in config.models)
+    if places and pins + (pins < len(config.models)) > places:
+        yield Finding("places", False, f"{pins} pinned models use up maxResidentModels = {places}")
 
 
 def _paths(config: SiteConfig) -> Iterator[Finding]:

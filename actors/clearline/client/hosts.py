@@ -12,7 +12,7 @@ from clearline.bundles.cache import open_bundle
 from clearline.bundles.model import Model
 from clearline.errors import ClearlineError
 from clearline.executor.cell import local_cell
-from clearline.executor.work import Outcome, Work
+from clearline.work import Outcome, Work
 
 Mode = Literal["single", "auto", "dual"]
 

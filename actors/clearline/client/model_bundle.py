@@ -14,12 +14,12 @@ from clearline.client.adapters import OwnAdapter, RegisteredAdapters, Value, as_
 from clearline.client.hosts import Host, local_host
 from clearline.errors import ClearlineError, UsageError
 from clearline.executor.failures import raise_for
-from clearline.executor.work import Answer, Detail, Work
 from clearline.records import Record
 from clearline.results import Failure
 from clearline.vision.caps import cap
 from clearline.vision.outputs import Decision
 from clearline.vision.rules import judge
+from clearline.work import Answer, Detail, Work
 
 
 class HasHost(Protocol):

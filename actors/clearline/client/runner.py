@@ -16,14 +16,15 @@ from clearline.bundles.model import Input
 from clearline.client.adapters import read_input
 from clearline.client.model_bundle import Inference, ModelBundle
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
-from clearline.records import Record
-from clearline.sources.paths import shown
+from clearline.records import Record, from_saved_json
+from clearline.results import shown
 from clearline.sources.stream_address import is_live
+from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.outputs import Decision
 
 MAX_MAP_BYTES = 65_536
 MAX_HEX_BYTES = 4096
-PICTURE_SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"}
+
 
 _FileName = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+\Z")]
 
@@ -188,8 +189,8 @@ def _read_map(path: Path) -> dict[str, Path]:
     try:
         if len(data) > MAX_MAP_BYTES:
             raise ValueError(f"it is over {MAX_MAP_BYTES} bytes")
-        names = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, _FileName])
-    except (ValueError, msgspec.DecodeError) as error:
+        names = from_saved_json(data, dict[str, _FileName])
+    except ValueError as error:
         reason = f"{path} is not a JSON map from each input's name to a file: {error}"
         raise UsageError("SOURCE_INVALID", reason) from None
     return {name: path.parent / file for name, file in names.items()}
@@ -202,7 +203,7 @@ def _pictures_in(folder: Path, annotated: Path | None) -> list[Path]:
         below = (Path(parent, name) for name in folders if name[0] != ".")
         folders[:] = [path.name for path in below if path.resolve() != skipped]
         paths = (Path(parent, name) for name in files if name[0] != ".")
-        found += [path for path in paths if path.suffix.lower() in PICTURE_SUFFIXES]
+        found += [path for path in paths if path.suffix[1:].lower() in IMAGE_SUFFIXES]
     if not found:
         raise UsageError("SOURCE_INVALID", f"there are no pictures in {folder}")
     return sorted(found)

@@ -87,7 +87,7 @@ def running(
     """On leaving, work in flight is finished and the site ends, unless it is detached."""
     config = load_site(site_file)
     with _ray_for(config, address) as ray, ExitStack() as stack:
-        from clearline.site.launch import launch
+        from clearline.client.launch import launch
 
         scheduler = launch(config, site_file, address, detached=detach)
         link = Link(config.name, state=config.paths.state, address=address, scheduler=scheduler)

@@ -15,9 +15,9 @@ from clearline.client.link import Link
 from clearline.client.pipelines import Pipelines
 from clearline.errors import InvalidInput, UsageError
 from clearline.results import Result
-from clearline.site.config import SiteConfig
-from clearline.site.endpoint import cluster_of, is_running
-from clearline.site.loading import default_site_file, load_site
+from clearline.site.endpoint import is_running
+from clearline.site.loading import load_site
+from clearline.site.whereabouts import Whereabouts, locate_site
 from clearline.states import State
 from clearline.vision.limits import MAX_IMAGE_BYTES
 from clearline.vision.outputs import Verdict
@@ -37,28 +37,23 @@ def connect(
         return Site(Link(name, address=address))
     if address and not site:
         raise UsageError("SITE_NOT_NAMED", "with an address, give the site's name or its file")
-    path = default_site_file(Path(site) if site else None)
-    config = load_site(path, probe=False)
-    state = config.paths.state
+    found = locate_site(Path(site) if site else None)
     return Site(
-        Link(name or config.name, state=state, address=address or cluster_of(state)), path, config
+        Link(name or found.name, state=found.state, address=address or found.address), found
     )
 
 
 class Site:
     """Safe to share between threads. Every failure is a `ClearlineError` with a stable code."""
 
-    def __init__(
-        self, link: Link, file: Path | None = None, config: SiteConfig | None = None
-    ) -> None:
+    def __init__(self, link: Link, whereabouts: Whereabouts | None = None) -> None:
         self.link = link
-        self._file = file
-        self._config = config
+        self._whereabouts = whereabouts
         self.history: History = RemoteHistory(link)
         self.pipelines = Pipelines(link)
         link.open()
-        if config and os.access(config.paths.ledger, os.R_OK) and not link.address:
-            self.history = LocalHistory(config.paths.ledger)
+        if whereabouts and os.access(whereabouts.ledger, os.R_OK) and not link.address:
+            self.history = LocalHistory(whereabouts.ledger)
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +123,7 @@ class Site:
         return cast(views.Reconciled, self.link.call("reconcile", route))
 
     def reload(self) -> views.Reloaded:
-        config = load_site(self._file) if self._file else None
+        config = load_site(self._whereabouts.file) if self._whereabouts else None
         return cast(views.Reloaded, self.link.call("reload", config))
 
     def load_model(self, model: str) -> views.Preloaded:
@@ -200,8 +195,8 @@ class Site:
         """Finish what is in flight, and end the site."""
         self.link.call("stop")
         self.link.end_site()
-        while self._config and is_running(self._config.paths.state):  # so that it can start again
-            time.sleep(0.02)
+        while self._whereabouts and is_running(self._whereabouts.state):
+            time.sleep(0.02)  # until it could be started again
 
 
 def _bytes_of(image: PathLike | bytes) -> bytes:

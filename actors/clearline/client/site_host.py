@@ -13,8 +13,8 @@ from clearline.bundles.uris import absolute
 from clearline.client.link import Link
 from clearline.errors import ClearlineError
 from clearline.executor.leases import Lease, LeasedModel, StagedModel
-from clearline.executor.work import Answer, Outcome, Work
 from clearline.views import HeldModel
+from clearline.work import Answer, Outcome, Work
 
 
 class SiteHost:

@@ -12,9 +12,9 @@ from clearline.bundles.uris import absolute
 from clearline.client.link import Link
 from clearline.errors import ClearlineError, ModelError
 from clearline.executor.leases import Lease, LeasedCell
-from clearline.executor.work import Loaded
 from clearline.results import Failure
 from clearline.video.ranges import CANCELLED, RangeResult, VideoRange, ranges_at_once
+from clearline.work import Loaded
 
 _RENEW_SECS = 1.0
 _POLL_SECS = 0.05

@@ -14,12 +14,12 @@ from clearline.errors import ClearlineError
 from clearline.executor.delivery import open_model
 from clearline.executor.failures import classify
 from clearline.executor.leasing import Leasing
-from clearline.executor.work import CellSettings, Loaded, Outcome, Work
 from clearline.messages import Dispatch, Hello, Load, LoadOutcome, Outcomes, RouteWork, Unload
 from clearline.results import Failure
 from clearline.sources.reading import ROOT_UNREACHABLE, Reader
 from clearline.supervised import become_actor, crash
 from clearline.transport import Handle, call, send
+from clearline.work import CellSettings, Loaded, Outcome, Work
 
 if TYPE_CHECKING:
     from clearline.video.ranges import RangeResult, VideoRange

@@ -16,7 +16,7 @@ from clearline.executor.loading import Loader, Resident
 from clearline.executor.pipeline import Pipeline
 from clearline.executor.runners import CpuRunner, GpuRunner
 from clearline.executor.sessions import cuda_works, preload_cuda
-from clearline.executor.work import CellSettings, Loaded, Memory, Outcome, Work
+from clearline.work import CellSettings, Loaded, Memory, Outcome, Work
 
 
 class Cell:

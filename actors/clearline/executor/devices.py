@@ -14,8 +14,8 @@ import pynvml
 
 from clearline.errors import ClearlineError
 from clearline.executor.cgroups import memory_limits
-from clearline.executor.work import Device, Memory
 from clearline.results import Gpu
+from clearline.work import Device, Memory
 
 MIB = 1 << 20
 

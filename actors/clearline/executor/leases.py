@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from clearline.errors import ClearlineError
-from clearline.executor.work import Loaded, Outcome, Work
 from clearline.records import Record
+from clearline.work import Loaded, Outcome, Work
 
 REVOKED = "LEASE_REVOKED"
 CELL_LOST = "CELL_LOST"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from clearline.errors import ClearlineError
 from clearline.executor.leases import REVOKED
-from clearline.executor.work import Outcome, Work
+from clearline.work import Outcome, Work
 
 if TYPE_CHECKING:
     from clearline.executor.cell import Cell

@@ -16,7 +16,7 @@ from clearline.executor.providers import providers_for
 from clearline.executor.receipts import Receipt, Shelf
 from clearline.executor.sessions import RUNTIME_VERSION, Session
 from clearline.executor.warmup import Probes, check_goldens, warm_sizes
-from clearline.executor.work import CellSettings, Loaded
+from clearline.work import CellSettings, Loaded
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from queue import PriorityQueue
 from clearline.executor.loading import Resident
 from clearline.executor.runners import CpuRunner, GpuRunner
 from clearline.executor.stages import Ready, conclude, prepare
-from clearline.executor.work import Outcome, Work
 from clearline.results import Failure
+from clearline.work import Outcome, Work
 
 # Small items go through each stage in company, which saves switching between stages and threads.
 # A large one goes alone, so a worker holds one large image at most, and soon looks up again.

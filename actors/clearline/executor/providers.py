@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from clearline.bundles.facts import CPU, CUDA, ModelFacts, Provider
 from clearline.errors import ModelError
-from clearline.executor.work import CellSettings
+from clearline.work import CellSettings
 
 
 def providers_for(facts: ModelFacts, settings: CellSettings, gpu: int | None) -> list[Provider]:

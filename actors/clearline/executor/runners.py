@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from clearline.bundles.model import Tensors
 from clearline.executor.batching import Batcher, Ran
-from clearline.executor.work import CellSettings
 from clearline.results import Failure
+from clearline.work import CellSettings
 
 
 class CpuRunner:

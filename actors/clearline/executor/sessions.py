@@ -14,7 +14,7 @@ from clearline.bundles.model import Model, Port, Tensors
 from clearline.errors import ModelError
 from clearline.executor.failures import blaming_model
 from clearline.executor.providers import check_providers, provider_options, providers_for
-from clearline.executor.work import CellSettings
+from clearline.work import CellSettings
 
 RUNTIME_VERSION: str = ort.__version__
 WEIGHTS = "weights.bin"  # beside a saved graph

@@ -10,10 +10,10 @@ from clearline.bundles.model import Model, Prepared, Reading
 from clearline.errors import InvalidInput
 from clearline.executor.batching import Ran
 from clearline.executor.failures import classify
-from clearline.executor.work import Answer, Detail, Outcome, Work
 from clearline.results import Failure
 from clearline.vision.caps import cap
 from clearline.vision.rules import judge
+from clearline.work import Answer, Detail, Outcome, Work
 
 
 class Ready(NamedTuple):

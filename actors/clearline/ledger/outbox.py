@@ -1,13 +1,24 @@
 """Results that the broker has yet to confirm."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from clearline.bus.port import Outgoing
 from clearline.ledger import jobs
 from clearline.ledger.database import Database, listed
 from clearline.ledger.jobs import Job
 
 _THESE = "IN (SELECT value FROM json_each(?))"
+
+
+class Outgoing(NamedTuple):
+    """A result whose evidence is installed and which the broker has not confirmed."""
+
+    job: int
+    inference_id: str
+    route: str
+    committed_ms: int
+    topic: str
+    payload: bytes
 
 
 def pending(db: Database, most: int) -> list[Outgoing]:

@@ -13,8 +13,7 @@ from clearline.ledger.database import Database, listed
 from clearline.ledger.generations import Generation, Generations
 from clearline.ledger.jobs import Job
 from clearline.records import Record
-from clearline.results import Artifacts, Evidence, Result
-from clearline.sources.paths import EVIDENCE_SUFFIX, shown
+from clearline.results import EVIDENCE_SUFFIX, Artifacts, Evidence, Result, shown
 from clearline.states import State
 from clearline.views import Explanation, JobSource, JobView, Step
 from clearline.vision.outputs import Verdict
@@ -168,9 +167,12 @@ def explain(db: Database, generations: Generations, inference_id: str) -> Explan
     if not job:
         raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
     generation, stored = generations[job.generation], of_job(db, job)
+    admitted_ms = job.admitted_ms
+    if stored:  # a retry starts the job's clock again
+        admitted_ms = stored[0].at_ms - round(stored[0].result.timings_ms.total)
     incidents = db.execute("SELECT at_ms, what FROM incidents WHERE job = ?", (job.id,))
     steps = [
-        Step(job.admitted_ms, f"admitted on route {generation.route.id}"),
+        Step(admitted_ms, f"admitted on route {generation.route.id}"),
         *(Step(*incident) for incident in incidents),
         *(Step(each.at_ms, _in_words(each.result)) for each in stored),
         *([Step(job.ended_ms, f"ended {job.state}")] if job.ended_ms else []),

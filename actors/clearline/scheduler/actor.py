@@ -26,7 +26,7 @@ from clearline.scheduler.launch_record import Launch
 from clearline.scheduler.metrics import export_metrics
 from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs import Verbs
-from clearline.site.endpoint import record_cluster
+from clearline.site.whereabouts import Whereabouts
 from clearline.supervised import become_actor
 from clearline.views import Event
 
@@ -97,7 +97,7 @@ class SchedulerActor:
             launch, resumed = earlier, True
         else:
             launch, resumed = replace(launch, after_result=results.newest_cursor(db)), False
-        record_cluster(paths.state, launch.address)
+        Whereabouts.of(Path(launch.site_file), launch.config, launch.address).record()
         epoch = (notes.read(db, "epoch", int) or 0) + 1
         commits = Commits(db)
         commits.submit(lambda: notes.write(db, "launch", launch))

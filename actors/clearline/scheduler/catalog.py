@@ -4,8 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,16 +12,16 @@ from clearline.bundles.cache import BundleCache
 from clearline.bundles.facts import ModelFacts
 from clearline.bundles.fitness import check_route, stage_for_site
 from clearline.errors import ClearlineError
-from clearline.ledger import edges, intake, jobs
+from clearline.ledger import jobs
 from clearline.ledger.generations import Generation
-from clearline.records import to_json
 from clearline.scheduler.context import Context
 from clearline.scheduler.events import event
 from clearline.scheduler.models import PINNED, Models
 from clearline.scheduler.routes import Routes, RouteState
 from clearline.scheduler.sources import Sources
+from clearline.scheduler.switching import Switching
 from clearline.site.config import ModelEntry, Route
-from clearline.states import LEFT_BY_FAULT, UNFINISHED, State
+from clearline.states import LEFT_BY_FAULT, UNFINISHED
 from clearline.supervised import spawn
 
 if TYPE_CHECKING:
@@ -52,6 +51,8 @@ class Catalog:
         self._routes = routes
         self._models = models
         self._sources = sources
+        self._switching = Switching(context, routes, sources)
+        self._pins_known = asyncio.Event()
         self._stagers = asyncio.Semaphore(_STAGED_AT_ONCE)
 
     def apply(self) -> None:
@@ -64,7 +65,7 @@ class Catalog:
         self.listings = {entry.reference: Listing(entry) for entry in config.models}
         for listing in self.listings.values():
             self.restage(listing)
-        self._pin()
+        self._review_pins()
 
     def restage(self, listing: Listing) -> None:
         if listing.task:
@@ -86,12 +87,15 @@ class Catalog:
     async def roll_back(self, state: RouteState) -> None:
         if not (state.memory.previous and state.active):
             raise ClearlineError("CONFLICT", f"route {state.config.id} has no earlier model")
-        target = self._context.generations[state.memory.previous]
+        target = await self._trusted(state.memory.previous)
         self._models.unblock(self._models.of(target.facts))
         await self._models.resident(target.facts, self._context.config.scheduler.load_timeout_secs)
         rejected = None if target.facts.digest == state.desired else state.desired
         await self._routes.remember(state, rejected=rejected)
-        await self._switch(state, _with_model_of(target, state.active.route), target.facts, True)
+        await self._switching.switch(
+            state, _with_model_of(target, state.active.route), target.facts
+        )
+        self._review_pins()
 
     async def collect(self) -> list[str]:
         """Remove the bundles that nothing is serving, staging, owed or kept for."""
@@ -115,12 +119,14 @@ class Catalog:
                 await self._stage_and_switch(listing)
                 return
             except ClearlineError as error:
-                self._fail(listing, self.routes_of(listing), error)
+                step = "warmup" if listing.facts and not listing.staging else "staging"
+                self._fail(listing, self.routes_of(listing), error, step)
                 if error.code not in _WORTH_RETRYING:
                     return
             finally:
                 if listing.task is asyncio.current_task():
                     listing.staging = listing.busy = False
+                    self._review_pins()
             await asyncio.sleep(self._context.backoff_secs(failures))
 
     async def _stage_and_switch(self, listing: Listing) -> None:
@@ -132,7 +138,8 @@ class Catalog:
         facts = listing.facts = model.facts
         listing.staging = False
         self._context.events.counters["staged"] += 1
-        self._pin()
+        listing.error = None
+        self._review_pins()
         tracked = self._models.of(facts)
         if tracked.blocked:
             self._models.unblock(tracked)
@@ -140,100 +147,65 @@ class Catalog:
             state.desired = facts.digest
         must_warm = listing.entry.activation.require_warmup or facts.warmup_samples
         if states and must_warm and tracked.measured.load_ms is None:
+            await self._pins_known.wait()
             await self._models.resident(facts)
-        listing.error = None
         await asyncio.gather(*(self._activate(state, listing, model) for state in states))
 
     async def _activate(self, state: RouteState, listing: Listing, model: "Model") -> None:
-        route, facts = state.config, model.facts
-        if state.memory.rejected == facts.digest and state.memory.generation:
-            rolled_back = self._context.generations[state.memory.generation]
-            route, facts = _with_model_of(rolled_back, route), rolled_back.facts
-        else:
-            try:
+        route, facts, memory = state.config, model.facts, state.memory
+        try:
+            if memory.rejected == facts.digest and memory.generation:
+                rolled_back = await self._trusted(memory.generation)
+                route, facts = _with_model_of(rolled_back, route), rolled_back.facts
+            else:
                 check_route(route, model)
-            except ClearlineError as error:
-                self._fail(None, [state], error)
-                return
-            state.memory = replace(state.memory, rejected=None)
-        await self._switch(state, route, facts, listing.entry.activation.retain_for_rollback)
+                state.memory = replace(state.memory, rejected=None)
+        except ClearlineError as error:
+            self._fail(listing, [state], error, "staging")
+            return
+        keep = listing.entry.activation.retain_for_rollback
+        await self._switching.switch(state, route, facts, keep_for_rollback=keep)
 
-    async def _switch(
-        self, state: RouteState, route: Route, facts: ModelFacts, retain: bool
-    ) -> None:
-        await self._context.commits.submit(
-            partial(self._commit_switch, state, route, facts, retain)
-        )
-
-    def _commit_switch(
-        self, state: RouteState, route: Route, facts: ModelFacts, retain: bool
-    ) -> None:
-        context, memory = self._context, state.memory
-        last = context.generations[memory.generation] if memory.generation else None
-        unchanged = last and to_json((last.route, last.facts)) == to_json((route, facts))
-        generation = last if last and unchanged else context.generations.add(route, facts)
-        changes: dict[str, Any] = {"generation": generation.id, "launch": context.launch.id}
-        if last and last.facts.digest != facts.digest:
-            changes["previous"] = last.id if retain else None
-        if last and (last.route.root, last.route.source.node) != (route.root, route.source.node):
-            changes["root_inode"] = None
-            intake.forget_root(context.db, route.id)
-        self._routes.write(route.id, replace(memory, **changes))
-        self._revisit_files(last, generation)
-        context.commits.afterwards(partial(self._switched, state, generation, changes))
-
-    def _revisit_files(self, last: Generation | None, generation: Generation) -> None:
-        context, route, now = self._context, generation.route, self._context.now_ms()
-        left = jobs.left_by_fault(context.db, context.generations.numbers(route.id))
-        if last and last.judge != generation.judge and route.reprocess_existing_on_model_change:
-            left = intake.judged_files(context.db, route.id)
-        for job in left:
-            if context.generations[job.generation].judge != generation.judge:
-                intake.admit_again(context.db, generation, job, now)
-            elif job.state == State.BLOCKED_CONFIGURATION:
-                edges.run_again(context.db, job, generation, now, "its model was staged again")
-
-    def _switched(self, state: RouteState, generation: Generation, changes: dict[str, Any]) -> None:
-        if state.active is not generation:
-            model = generation.model
-            self._context.events.counters["activated"] += 1
-            message = f"{model.id} {model.version} is active"
-            facts = {"model": model.id, "digest": model.digest}
-            self._context.events.emit(
-                event("model-activated", generation.route.id, message, **facts)
-            )
-        state.active, state.error = generation, None
-        state.memory = replace(state.memory, **changes)
-        self._sources.tend_soon()
+    async def _trusted(self, number: int) -> Generation:
+        """An earlier generation, if its bundle is whole and today's keys still vouch for it."""
+        generation, signing = self._context.generations[number], self._context.config.signing
+        entry, digest = ModelEntry(id=generation.model.id, uri="cached"), generation.facts.digest
+        if not await asyncio.to_thread(self.cache.reuse, digest, entry, signing):
+            raise ClearlineError("MODEL_NOT_STAGED", f"{digest} is no longer in the cache")
+        return generation
 
     def _fail(
-        self, listing: Listing | None, states: list[RouteState], error: ClearlineError
+        self, listing: Listing, states: list[RouteState], error: ClearlineError, step: str
     ) -> None:
-        staging = listing is None or listing.facts is None
-        name = listing.entry.id if listing else states[0].config.model
+        events, name = self._context.events, listing.entry.id
         why = f"model {name}: {error}"
-        kind = "staging" if staging else "warmup"
-        self._context.events.counters[f"{kind}Failures"] += 1
-        if not listing or listing.error != str(error):
-            routes: list[str | None] = [state.config.id for state in states]
-            for route in routes or [None]:
-                failed = event(f"model-{kind}-failed", route, why, model=name, error=str(error))
-                self._context.events.emit(failed)
+        events.counters[f"{step}Failures"] += 1
+        routes: list[str | None] = [state.config.id for state in states if state.error != why]
+        for route in routes if states or listing.error else [None]:
+            events.emit(event(f"model-{step}-failed", route, why, model=name, error=str(error)))
         for state in states:
             state.error = why
-        if listing:
-            listing.error = str(error)
+        listing.error = str(error)
 
-    def _pin(self) -> None:
-        listings = self.listings.values()
-        pinned = {
-            each.facts.digest: each.facts for each in listings if each.facts and each.entry.pinned
-        }
-        for facts in pinned.values():
+    def _review_pins(self) -> None:
+        """Old pins stay until every new one is known, and no model is warmed among both."""
+        pinned = [listing for listing in self.listings.values() if listing.entry.pinned]
+        if any(listing.staging for listing in pinned):
+            self._pins_known.clear()
+            return
+        kept = {facts.digest: facts for listing in pinned for facts in self._serving(listing)}
+        for digest in self._models.wanted - kept.keys():
+            self._models.release(digest, PINNED)
+        for facts in kept.values():
             self._models.keep(facts, PINNED)
-        if not any(listing.staging for listing in listings):
-            for digest in self._models.wanted - pinned.keys():
-                self._models.release(digest, PINNED)
+        self._pins_known.set()
+
+    def _serving(self, listing: Listing) -> list[ModelFacts]:
+        """Its own bundle or, if that has failed or been rolled back, whatever stands in for it."""
+        states = self.routes_of(listing)
+        if listing.facts and not listing.error and not any(s.memory.rejected for s in states):
+            return [listing.facts]
+        return [state.active.facts for state in states if state.active]
 
 
 def _with_model_of(generation: Generation, route: Route) -> Route:

@@ -11,7 +11,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clearline.executor.actor import Executor
 from clearline.executor.delivery import cache_away_from_head
-from clearline.executor.work import CellSettings
 from clearline.scheduler.context import Node, PeerLost
 from clearline.scheduler.nodes import NodeNames
 from clearline.site.config import Discovery, SiteConfig
@@ -19,6 +18,7 @@ from clearline.site.processes import actor_options
 from clearline.sources.actor import Source
 from clearline.sources.stream_actor import Streams
 from clearline.transport import Handle, call
+from clearline.work import CellSettings
 
 _NAME_FREED_SECS = 0.05
 

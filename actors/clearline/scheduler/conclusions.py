@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from clearline.executor.failures import INVALID_INPUT_CODES
-from clearline.executor.work import Answer, Loaded, Outcome
 from clearline.ledger import edges, results
 from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
@@ -19,6 +18,7 @@ from clearline.scheduler.events import event
 from clearline.sources.reading import ROOT_UNREACHABLE
 from clearline.states import UNSEEN_INPUT, State
 from clearline.vision.outputs import Decision
+from clearline.work import Answer, Loaded, Outcome
 
 # Long enough for the source to have said whether the file's whole root has gone.
 _ROOT_CHECK_MS = 2500

@@ -7,13 +7,13 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from clearline.bus.port import BusPort
-from clearline.executor.work import CellSettings
 from clearline.ledger.database import Database
 from clearline.ledger.generations import Generations
 from clearline.scheduler.commits import Commits
 from clearline.scheduler.events import Events
 from clearline.scheduler.launch_record import Launch
 from clearline.site.config import Discovery, SiteConfig
+from clearline.work import CellSettings
 
 
 class PeerLost(Exception):

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Iterator
 from functools import partial
 
 from clearline.executor.failures import OUT_OF_MEMORY
-from clearline.executor.work import Answer, Outcome
 from clearline.ledger import edges, jobs
 from clearline.ledger.jobs import Job
 from clearline.messages import Dispatch, FileWork, Outcomes, RouteWork
@@ -23,6 +22,7 @@ from clearline.scheduler.planning import LoadModel, plan
 from clearline.scheduler.sources import Sources
 from clearline.states import State
 from clearline.supervised import spawn
+from clearline.work import Answer, Outcome
 
 _MOST_BLOCKED_AT_ONCE = 512
 _IN_OUTBOX = (State.RESULT_COMMITTED, State.PUBLISH_PENDING, State.PUBLISH_EXHAUSTED)

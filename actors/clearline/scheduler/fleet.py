@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from clearline.errors import ClearlineError
-from clearline.executor.work import Loaded, Memory
 from clearline.messages import Hello
 from clearline.scheduler.blame import Blame
 from clearline.scheduler.conclusions import Flight
@@ -16,6 +15,7 @@ from clearline.scheduler.models import Models
 from clearline.scheduler.residency import CellState
 from clearline.scheduler.seats import Seat, budget_mib, reserve_mib, seats
 from clearline.supervised import spawn
+from clearline.work import Loaded, Memory
 
 _PING_SECS = 1.0
 _FIRST_PING_PAUSE_SECS = 0.03

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable
 
 from clearline.executor.failures import OUT_OF_MEMORY
-from clearline.executor.work import Loaded
 from clearline.messages import Load, LoadOutcome, Unload
 from clearline.results import Failure
 from clearline.scheduler.blame import RUNS_ALONE
@@ -15,6 +14,7 @@ from clearline.scheduler.models import PINNED, Models, Tracked
 from clearline.scheduler.planning import LoadModel
 from clearline.scheduler.residency import home
 from clearline.supervised import spawn
+from clearline.work import Loaded
 
 _NOT_THE_MODELS_FAULT = ("DELIVERY_FAILED",)  # its node could not fetch the bundle
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from clearline.bundles.facts import ModelFacts
 from clearline.errors import ModelError
-from clearline.executor.work import Loaded
 from clearline.ledger import notes
 from clearline.records import Record
 from clearline.results import Failure
 from clearline.scheduler.context import Context
 from clearline.scheduler.residency import Price
+from clearline.work import Loaded
 
 PINNED = "pinned"  # the keeper that stands for the site file
 

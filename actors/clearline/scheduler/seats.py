@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from clearline.bundles.facts import CPU
 from clearline.errors import UsageError
-from clearline.executor.work import CellSettings, Device
 from clearline.scheduler.context import Node
 from clearline.site.config import SiteConfig
+from clearline.work import CellSettings, Device
 
 _MOST_OF_A_HOST_RESERVED = 0.1
 

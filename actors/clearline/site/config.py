@@ -7,13 +7,14 @@ from msgspec import UNSET, Meta, UnsetType
 
 from clearline.bundles.facts import CPU, CUDA, Provider
 from clearline.records import Document
+from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.rule_types import DecisionRules
 
 Token = Annotated[str, Meta(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*\Z", max_length=64)]
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 Text = Annotated[str, Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+Positive = Annotated[int, Meta(ge=1, le=10**12)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Duration = Annotated[float, Meta(gt=0, le=1e9)]
 Percent = Annotated[int, Meta(ge=1, le=100)]
@@ -22,7 +23,7 @@ Action = Literal["archive", "quarantine", "delete", "retainInPlace"]
 ReadinessMode = Literal["cameraSidecar", "cameraStatus", "marker", "stability"]
 Scheme = Literal["s3", "https", "file"]
 
-IMAGE_GLOBS = ("**/*.{jpg,jpeg,png,tif,tiff,bmp,webp}",)
+IMAGE_GLOBS = ("**/*.{" + ",".join(IMAGE_SUFFIXES) + "}",)
 
 
 class Secret(Document, frozen=True, omit_defaults=True):

@@ -15,7 +15,6 @@ from clearline.records import Record, from_json
 
 # A probe holds the lock for an instant, and a killed owner until the kernel has cleared it away.
 _LOCK_PATIENCE_SECS = 0.5
-_CLUSTER_ADDRESS = "cluster-address"
 
 
 class Endpoint(Record, frozen=True):
@@ -82,18 +81,3 @@ def find_endpoint(state: Path) -> Endpoint | None:
 
 def is_running(state: Path) -> bool:
     return find_endpoint(state) is not None
-
-
-def record_cluster(state: Path, address: str | None) -> None:
-    """So that the site file alone finds a site that runs on a cluster."""
-    note = state / _CLUSTER_ADDRESS
-    if address is None:
-        note.unlink(missing_ok=True)
-    elif cluster_of(state) != address:
-        state.mkdir(parents=True, exist_ok=True)
-        write_atomically(note, address.encode())
-
-
-def cluster_of(state: Path) -> str | None:
-    note = state / _CLUSTER_ADDRESS
-    return note.read_text() if note.is_file() else None

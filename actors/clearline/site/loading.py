@@ -1,8 +1,10 @@
 """Reading a site file into a `SiteConfig` that is complete and free of contradictions."""
 
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 from clearline.bundles.uris import is_url
 from clearline.errors import UsageError
 from clearline.site.bus_rules import as_topic_level, check_bus
-from clearline.site.config import Route, SiteConfig, TriggerSource
+from clearline.site.config import Paths, Route, SiteConfig, TriggerSource
 from clearline.site.mistakes import Mistake, explain
 from clearline.site.parsing import read_document
 from clearline.site.path_rules import check_paths
@@ -25,8 +27,10 @@ def load_site(path: Path, *, probe: bool = True) -> SiteConfig:
     """Without `probe` no root or archive is touched, so that one in trouble stops no client."""
     try:
         base = Path(os.path.realpath(path.parent))
+        if os.fsencode(base / path.name).decode(errors="ignore") != str(base / path.name):
+            raise Mistake("SITE_FILE_UNREADABLE", "", "its path is not UTF-8; move it")
         site = _convert(read_document(path), base)
-        site = _fill_in(site, os.fsencode(path.stem).decode(errors="replace"), base)
+        site = _fill_in(site, path.stem, base)
         check_settings(site)
         check_bus(site)
         if probe:
@@ -34,6 +38,15 @@ def load_site(path: Path, *, probe: bool = True) -> SiteConfig:
     except Mistake as mistake:
         raise UsageError(mistake.code, f"{path}: {mistake.message}") from None
     return site
+
+
+def state_named_in(path: Path) -> Path:
+    """Its `paths.state` whatever else is wrong with it, and the default if that cannot be read."""
+    base = Path(os.path.realpath(path.parent))
+    with suppress(Mistake, LookupError, TypeError):
+        document: Any = read_document(path)
+        return _absolute(base, document["paths"]["state"])
+    return base / Paths().state
 
 
 def _convert(document: object, base: Path) -> SiteConfig:

@@ -5,6 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
+from clearline.records import without_repeats
 from clearline.site.mistakes import Mistake
 
 MAX_BYTES = 2**20
@@ -75,16 +76,7 @@ def _parse_toml(text: str) -> object:
 
 
 def _parse_json(text: str) -> object:
-    return json.loads(text, object_pairs_hook=_without_repeats)
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    table: dict[str, object] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"the key {key!r} is given twice; keep one")
-        table[key] = value
-    return table
+    return json.loads(text, object_pairs_hook=without_repeats)
 
 
 def _parse_yaml(text: str) -> object:

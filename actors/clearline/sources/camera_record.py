@@ -8,7 +8,7 @@ import msgspec
 
 from clearline.errors import InvalidInput
 from clearline.messages import Capture, Claim
-from clearline.records import Record
+from clearline.records import Record, from_saved_json
 from clearline.sources import content
 from clearline.sources.paths import require_regular
 
@@ -47,7 +47,6 @@ def read_camera_record(path: bytes) -> Claim | None:
         return None
     try:
         require_regular(os.lstat(path))
-        text = content.read(path, _MAX_BYTES).decode("utf-8-sig")
-        return msgspec.json.decode(text, type=CameraRecord).claim()
-    except (PermissionError, ValueError, RecursionError, InvalidInput) as error:
+        return from_saved_json(content.read(path, _MAX_BYTES), CameraRecord).claim()
+    except (PermissionError, ValueError, InvalidInput) as error:
         raise InvalidInput("SIDECAR_INVALID", f"its camera sidecar is unusable: {error}") from None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from clearline.errors import ClearlineError
 from clearline.messages import Order, Settled
+from clearline.results import EVIDENCE_SUFFIX, shown
 from clearline.site.config import Route
 from clearline.sources import content, paths
 from clearline.sources.custody import IMAGE, Custody
@@ -144,7 +145,7 @@ class _Move(_Removal):
         if held:
             self._home = next(filter(self._fits, used), free)
             if self._home != self._wanted and not self._batch.may_rename:
-                name = paths.shown(self._wanted)
+                name = shown(self._wanted)
                 raise ClearlineError("COLLISION", f"{name} already holds something else")
         else:  # moved before a crash, or rewritten since it was judged
             self._home = next(filter(self._has_the_image, used), None)
@@ -164,7 +165,7 @@ class _Move(_Removal):
 
     def _names(self) -> tuple[list[bytes], bytes]:
         """Those in use, led by any that an earlier try began to fill, and the first free one."""
-        suffixes = (IMAGE, paths.EVIDENCE_SUFFIX, *self._custody.companions)
+        suffixes = (IMAGE, EVIDENCE_SUFFIX, *self._custody.companions)
         tags = (self.order.source.sha256[:12], self.order.inference_id)
         used: list[bytes] = []
         for name in paths.alternatives(self._wanted, *tags):

@@ -10,9 +10,10 @@ import msgspec
 
 from clearline.errors import ClearlineError
 from clearline.records import Record
+from clearline.results import EVIDENCE_SUFFIX, shown
 from clearline.sources import content
 from clearline.sources.durable import Changes
-from clearline.sources.paths import EVIDENCE_SUFFIX, extended, shown, working_name
+from clearline.sources.paths import extended, working_name
 
 _MAX_BYTES = 16 << 20
 

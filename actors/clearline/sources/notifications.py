@@ -17,7 +17,8 @@ from watchdog.observers.inotify_c import (
     WatchDescriptor,
 )
 
-from clearline.sources.paths import EVIDENCE_SUFFIX, WORKING_PREFIX
+from clearline.results import EVIDENCE_SUFFIX
+from clearline.sources.paths import WORKING_PREFIX
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,12 @@ from collections.abc import Iterator
 
 from clearline.errors import ClearlineError, InvalidInput
 
-EVIDENCE_SUFFIX = b".inference.json"
 CAMERA_SUFFIX = b".json"
 WORKING_PREFIX = b".clearline-"
 CAMERA_WORKING_PREFIX = b".camera-adapter-"
 
 MAX_PATH_LENGTH = 1024  # of a result's `relativePath`
 _MAX_NAME_BYTES = 255
-
-
-def shown(path: bytes) -> str:
-    """The name as text, with any byte that is not UTF-8 percent-encoded."""
-    text = path.decode(errors="surrogateescape")
-    if text.isascii():
-        return text
-    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) - 0xDC00:02X}", text)
 
 
 def normalised(supplied: str) -> bytes:

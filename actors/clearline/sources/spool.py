@@ -9,6 +9,7 @@ from wcmatch import glob
 
 from clearline.errors import InvalidInput
 from clearline.messages import Admission, Capture, Claim, Known, Refusal
+from clearline.results import EVIDENCE_SUFFIX, shown
 from clearline.site.config import SpoolSource
 from clearline.sources import content, paths
 from clearline.sources.evidence import Sidecars
@@ -138,7 +139,7 @@ class Spool:
         if directory and directory not in self._unlinked:
             paths.require_no_links(self.root, directory)
             self._unlinked.add(directory)
-        text = paths.shown(path)
+        text = shown(path)
         if len(text) > paths.MAX_PATH_LENGTH:
             raise InvalidInput("PATH_TOO_LONG", f"it is over {paths.MAX_PATH_LENGTH} characters")
         return text
@@ -169,7 +170,7 @@ class Spool:
     def _forget(self, path: bytes) -> None:
         image = self.root + path
         # A marker or sidecar left behind still speaks of the last version, so that stays known.
-        traces = (b"", paths.EVIDENCE_SUFFIX, self.prover.suffix or b"")
+        traces = (b"", EVIDENCE_SUFFIX, self.prover.suffix or b"")
         if any(content.exists(image + suffix) for suffix in traces):
             return
         self._refused.pop(path, None)
@@ -194,7 +195,7 @@ class Spool:
     def _refuse(self, path: bytes, reason: str, detail: str) -> None:
         if self._refused.get(path) != reason:
             self._refused[path] = reason
-            self._refusals.append(Refusal(paths.shown(path), reason, detail))
+            self._refusals.append(Refusal(shown(path), reason, detail))
 
 
 def _matcher(patterns: tuple[str, ...], flags: int) -> Callable[[str], bool]:

@@ -17,7 +17,6 @@ from clearline.bundles.model import Input, Model, Tensors
 from clearline.errors import ClearlineError, InvalidInput, ModelError
 from clearline.executor.failures import classify, raise_for
 from clearline.executor.leases import LeasedModel
-from clearline.executor.work import Answer, Work
 from clearline.records import to_json
 from clearline.results import Failure
 from clearline.sources.frames import LiveFrames
@@ -26,6 +25,7 @@ from clearline.sources.stream_messages import PipelineOrder, PipelineState
 from clearline.supervised import log
 from clearline.views import PipelineResult
 from clearline.vision.limits import MAX_IMAGE_BYTES
+from clearline.work import Answer, Work
 
 MAX_RESULT_BYTES = 65_536
 MAX_TENSOR_BYTES = 24_000

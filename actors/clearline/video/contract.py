@@ -9,17 +9,15 @@ import msgspec
 from msgspec import Meta
 
 from clearline.errors import InvalidInput
-from clearline.records import to_pretty_json
+from clearline.records import Positive, Sha256, from_saved_json, to_pretty_json
 
 T = TypeVar("T")
 
 MAX_SEGMENT_BYTES = 128 * 2**20  # also of all the segments between two keyframes
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
-Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
 Name = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
 
 
 class Contract(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -157,8 +155,8 @@ def read_published(path: Path, kind: type[T]) -> T:
 
 def parse(data: bytes, kind: type[T], path: Path) -> T:
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return from_saved_json(data, kind)
+    except ValueError as error:
         raise invalid(path, str(error)) from None
 
 

@@ -9,13 +9,13 @@ from threading import Event
 from typing import NoReturn
 
 from clearline.errors import ClearlineError, InvalidInput, ModelError
-from clearline.executor.work import Loaded
 from clearline.files import write_atomically
 from clearline.records import from_json, to_json
 from clearline.results import Failure
 from clearline.video.contract import content_of
 from clearline.video.ranges import CANCELLED, FrameAnswer, RangeResult, VideoRange
 from clearline.video.runner import Runner
+from clearline.work import Loaded
 
 _ATTEMPTS = 3
 _CANCEL_POLL_SECONDS = 0.1

@@ -9,7 +9,8 @@ from clearline.bundles.layout import BUNDLE_JSON, MANIFEST
 from clearline.bundles.manifest.schema import parse_manifest
 from clearline.bundles.model import Model
 from clearline.errors import UsageError
-from clearline.video.contract import Contract, Job, Positive, Sha256, canonical_sha256
+from clearline.records import Positive, Sha256
+from clearline.video.contract import Contract, Job, canonical_sha256
 from clearline.video.pipelines import Pipeline, PipelineIdentity, pipeline_named
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clearline.errors import InvalidInput, UsageError
-from clearline.files import sha256_of
+from clearline.files import sha256_of, write_synced
 from clearline.records import to_pretty_json
 from clearline.video.contract import (
     CatalogEntry,
@@ -22,7 +22,7 @@ from clearline.video.contract import (
 )
 from clearline.video.epoch import Epoch
 from clearline.video.seal import write_session
-from clearline.video.staging import publish, scratch, workspace, write_synced
+from clearline.video.staging import publish, scratch, workspace
 
 
 class Recording(NamedTuple):

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import av
 
 from clearline.errors import InvalidInput
-from clearline.executor.work import Answer, Outcome, Work
 from clearline.records import Record
 from clearline.results import Failure, Gpu
 from clearline.video.epoch import Epoch, Group
 from clearline.video.pictures import Pixels, Upright, undecodable
 from clearline.vision.outputs import Decision, Outputs
+from clearline.work import Answer, Outcome, Work
 
 if TYPE_CHECKING:
     from clearline.executor.cell import Cell

@@ -7,14 +7,13 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from clearline.errors import InvalidInput
-from clearline.files import sha256_of
-from clearline.records import to_json, to_pretty_json
+from clearline.files import sha256_of, write_synced
+from clearline.records import Positive, to_json, to_pretty_json
 from clearline.video.contract import (
     Content,
     Contract,
     Count,
     Name,
-    Positive,
     changed,
     parse,
     read_published,
@@ -22,7 +21,6 @@ from clearline.video.contract import (
 )
 from clearline.video.identity import Identity
 from clearline.video.pipelines import FrameLine
-from clearline.video.staging import write_synced
 
 MANIFEST = "result.json"
 REPORT = "report.json"

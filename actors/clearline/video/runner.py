@@ -7,8 +7,8 @@ from threading import Event
 from typing import Protocol
 
 from clearline.bundles.model import Model
-from clearline.executor.work import Loaded
 from clearline.video.ranges import RangeResult, VideoRange, ranges_at_once, run_range
+from clearline.work import Loaded
 
 
 class Runner(Protocol):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from clearline.errors import InvalidInput, UsageError
-from clearline.files import sha256_of
+from clearline.files import sha256_of, write_synced
 from clearline.records import to_json, to_pretty_json
 from clearline.video.contract import (
     CatalogEntry,
@@ -25,7 +25,7 @@ from clearline.video.epoch import Epoch, segment_name
 from clearline.video.fragments import read_boxes, read_samples, read_track
 from clearline.video.pictures import undecodable
 from clearline.video.remux import remux
-from clearline.video.staging import publish, scratch, workspace, write_synced
+from clearline.video.staging import publish, scratch, workspace
 
 SOURCE_ID = "main"
 

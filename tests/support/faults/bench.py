@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from random import Random
 
-from clearline.executor.work import Answer, Device, Loaded, Memory
 from clearline.ledger import edges, jobs, results
 from clearline.ledger.database import open_ledger
 from clearline.ledger.generations import Generations
@@ -21,6 +20,7 @@ from clearline.scheduler.launch_record import Launch
 from clearline.scheduler.models import Models
 from clearline.site.loading import load_site
 from clearline.vision.outputs import Decision
+from clearline.work import Answer, Device, Loaded, Memory
 from tests.support.cells import staged
 from tests.support.sites import SiteFolder
 

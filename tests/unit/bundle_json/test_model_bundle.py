@@ -16,8 +16,8 @@ from clearline.client.adapters import INPUT_ADAPTERS, RESULT_ADAPTERS, prepare_i
 from clearline.client.model_bundle import ModelBundle
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
 from clearline.executor.cell import local_cell
-from clearline.executor.work import Work
 from clearline.vision.rule_types import DecisionRules
+from clearline.work import Work
 from tests.support.bundle_json import adder, colour_classifier
 from tests.support.graphs import colour_bundle
 from tests.support.pictures import picture

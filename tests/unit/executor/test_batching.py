@@ -7,7 +7,7 @@ from onnx.helper import make_node
 from clearline.errors import ModelError
 from clearline.executor.batching import Batcher, signature_of
 from clearline.executor.sessions import Session
-from clearline.executor.work import CellSettings, Work
+from clearline.work import CellSettings, Work
 from tests.support.cells import (
     answers,
     best_labels,

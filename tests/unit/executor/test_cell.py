@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from clearline.executor.cell import local_cell
-from clearline.executor.work import Work
 from clearline.vision.rule_types import DecisionRules
+from clearline.work import Work
 from tests.support import graphs
 from tests.support.cells import (
     answers,

@@ -15,7 +15,7 @@ from clearline.errors import ModelError
 from clearline.executor import devices
 from clearline.executor.failures import classify
 from clearline.executor.providers import check_providers
-from clearline.executor.work import CellSettings
+from clearline.work import CellSettings
 from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged
 from tests.support.graphs import IMAGE, colour_bundle, make_graph, write_bundle
 

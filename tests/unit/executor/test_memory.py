@@ -8,8 +8,8 @@ from PIL import Image
 from clearline.errors import ClearlineError
 from clearline.executor.cgroups import Limit, memory_limits
 from clearline.executor.devices import MIB, Card, Host, Watch
-from clearline.executor.work import Device, Memory
 from clearline.results import Gpu
+from clearline.work import Device, Memory
 from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged, work_on
 from tests.support.graphs import write_bundle
 from tests.support.pictures import encode

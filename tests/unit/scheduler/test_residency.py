@@ -5,11 +5,11 @@ from random import Random
 import pytest
 
 from clearline.bundles.facts import CPU, ModelFacts
-from clearline.executor.work import Loaded
 from clearline.results import Failure
 from clearline.scheduler.capacity import Capacity
 from clearline.scheduler.models import PINNED, Measured, Tracked
 from clearline.scheduler.residency import CellState, Price
+from clearline.work import Loaded
 
 
 def model(name="m", estimate=100, keeper=None, **facts):

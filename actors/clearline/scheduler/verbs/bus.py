@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from clearline.bus.port import Outgoing
 from clearline.ledger import notes, outbox
+from clearline.ledger.outbox import Outgoing
 from clearline.messages import Claim, Refusal, Trigger
 from clearline.results import Result
 from clearline.scheduler.events import event

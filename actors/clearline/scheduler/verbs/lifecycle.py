@@ -1,7 +1,6 @@
 """Starting, reloading, draining and stopping a site."""
 
 import asyncio
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,13 +8,15 @@ from msgspec.structs import replace
 from clearline import views
 from clearline.errors import ClearlineError, UsageError
 from clearline.ledger import jobs, notes, results
+from clearline.scheduler.idleness import Idleness
+from clearline.scheduler.seats import require_a_device, uses_gpus
 from clearline.scheduler.verbs.bus import BusVerbs
 from clearline.scheduler.verbs.jobs import JobVerbs
 from clearline.scheduler.verbs.models import ModelVerbs
 from clearline.scheduler.verbs.reports import ReportVerbs
 from clearline.site.config import SiteConfig
 from clearline.site.loading import load_site
-from clearline.states import UNDECIDED, UNFINISHED, State
+from clearline.states import UNDECIDED
 from clearline.supervised import spawn
 
 _MOST_DRAINING_SECS = 30
@@ -24,10 +25,10 @@ _MOST_DRAINING_SECS = 30
 class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
     _opened: "asyncio.Task[None]"
     _closed: "asyncio.Task[None] | None" = None
-    _bus_up_at = 0.0
 
     def open(self, *, resumed: bool) -> None:
         self._reloading = asyncio.Lock()
+        self._idleness = Idleness(self._site)
         self._site.start(resumed=resumed)
         self._connect_bus()
         self._opened = spawn(self._come_up())
@@ -46,6 +47,9 @@ class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
                 raise UsageError(
                     "IMMUTABLE_PATH_CHANGED", "`name` and `paths` change only by a restart"
                 )
+            if not context.launch.address:  # on a cluster, a node with a GPU may yet join
+                has_gpu = any(node.gpus for node in await context.cluster.nodes())
+                require_a_device(config, uses_gpus(config) and has_gpu)
             launch = replace(context.launch, config=config)
             await context.commits.submit(lambda: notes.write(self._db, "launch", launch))
             before, old_bus = self._serving(), self.config.bus
@@ -63,19 +67,24 @@ class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
     async def progress(self) -> views.Progress:
         """How far the work that is there has got."""
         counters, first = self._context.events.counters, self._context.launch.after_result
-        idle = self._opened.done() and not self._can_advance()
+        idle = self._opened.done() and not self._idleness.can_advance()
         if idle:  # and it stays so while the sources confirm that they have nothing more
             seen = counters["discovered"], counters["completed"]
+            self._site.health.hold_intake_if_full()
             await self._site.sources.refresh()
             unchanged = seen == (counters["discovered"], counters["completed"])
-            idle = unchanged and not self._can_advance() and not self._site.sources.searching()
+            idle = (
+                unchanged
+                and not self._idleness.can_advance()
+                and not self._site.sources.searching()
+            )
         counts = jobs.counts(self._db)
         return views.Progress(
             decided=results.newest_cursor(self._db) - first,
             undecided=sum(counts[state] for state in UNDECIDED),
             idle=idle,
             outcomes=results.outcomes_after(self._db, first) if idle else {},
-            left=list(self._work_left()) if idle else [],
+            left=list(self._idleness.work_left()) if idle else [],
         )
 
     async def stop(self) -> None:
@@ -94,7 +103,7 @@ class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
     async def _drain(self) -> None:
         self._context.stopping = True
         self._site.sources.tend()
-        await self._until(lambda: not self._can_advance(), _MOST_DRAINING_SECS)
+        await self._until(lambda: not self._idleness.can_advance(), _MOST_DRAINING_SECS)
         if bus := self._context.bus:
             await bus.stop()
 
@@ -111,48 +120,8 @@ class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
 
             self._context.bus = BusService(self.config.bus, self)
             self._context.bus.start()
-            self._bus_up_at = self._context.stopwatch()
 
     async def _replace_bus(self) -> None:
         if self._context.bus:
             await self._context.bus.stop()  # it still encodes, so no result misses the outbox
         self._connect_bus()
-
-    def _can_advance(self) -> bool:
-        """Whether some job will move on with no help from an operator."""
-        context, site = self._context, self._site
-        if not (context.bus and context.bus.problem()):
-            self._bus_up_at = context.stopwatch()
-        patience = 0 if context.stopping else self.config.publish.confirmation_timeout_secs
-        publishing = context.bus and context.stopwatch() - self._bus_up_at <= patience + 0.001
-        runs = (site.fleet.live() or site.fleet.starting()) and (
-            publishing or not site.sources.held
-        )
-        for state, number, _ in jobs.tallies(self._db, UNFINISHED):
-            generation = context.generations[number]
-            reachable = not site.sources.is_lost(generation.route)
-            model = site.models.of(generation.facts)
-            advances = {
-                State.INFERENCING: True,
-                State.RESULT_COMMITTED: reachable,
-                State.PUBLISH_PENDING: publishing,
-            }.get(State(state))
-            if state in (State.READY, State.RETRY_WAIT):
-                wanted = reachable and not site.lanes.is_paused(generation)
-                advances = runs and wanted and not site.loads.short_of_memory(model)
-            elif state == State.CLEANUP_PENDING:
-                advances = reachable and jobs.any_due(self._db, state, number)
-            if advances:
-                return True
-        return False
-
-    def _work_left(self) -> Iterator[str]:
-        """What an operational reason has left undone."""
-        site = self._site
-        yield from site.health.problems(site.health.statuses())
-        counts = jobs.counts(self._db)
-        for state in UNFINISHED:
-            if counts[state] and state != State.CLEANUP_PENDING:
-                yield f"{counts[state]} jobs are {state}"
-        if left := jobs.left_by_fault(self._db, self._context.generations.numbers()):
-            yield f"{len(left)} images wait for `retry`; the first after {left[0].last_error}"

@@ -8,8 +8,6 @@ from clearline.scheduler.model_views import ModelViews
 from clearline.scheduler.models import PINNED
 from clearline.scheduler.verbs.base import VerbGroup, page_of
 
-_SHORT_DIGEST = 12  # as tables show it
-
 
 class ModelVerbs(VerbGroup):
     _holds: Holds  # set up by `LeaseVerbs`
@@ -130,7 +128,5 @@ class ModelVerbs(VerbGroup):
 
 
 def _answers_to(view: views.ModelView, name: str) -> bool:
-    hex_digits = (view.digest or "").removeprefix("sha256:")
-    if len(name) >= _SHORT_DIGEST and hex_digits.startswith(name):
-        return True
-    return name in (view.id, f"{view.id}@{view.version}", view.digest, str(view.handle or view.id))
+    known_as = views.ModelName(view.id, view.version or "", view.digest or "")
+    return known_as.answers_to(name) or name == str(view.handle or view.id)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from clearline.bundles.fitness import check_route, stage_for_site
 from clearline.errors import ClearlineError
-from clearline.executor.work import Answer, Outcome
 from clearline.ledger import jobs, results
 from clearline.ledger.results import ResultFilter, StoredResult
 from clearline.messages import Dispatch, FileWork, RouteWork
@@ -16,6 +15,7 @@ from clearline.scheduler.fleet import CellLink
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.site.config import ModelEntry, Route
 from clearline.views import Replayed
+from clearline.work import Answer, Outcome
 
 if TYPE_CHECKING:
     from clearline.bundles.model import Model

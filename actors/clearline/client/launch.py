@@ -1,5 +1,6 @@
 """Starting a site's scheduler on the Ray that this process is attached to."""
 
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def launch(
     }
     # Clients find the cluster again by this, so it may not be `auto`.
     address = address and ray.get_runtime_context().gcs_address
-    record = Launch(secrets.token_hex(8), str(site_file.absolute()), config, address)
+    record = Launch(secrets.token_hex(8), os.path.abspath(site_file), config, address)
     try:
         scheduler: Handle = template.options(**options).remote(name, record)
     except ActorAlreadyExistsError:
