@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 
 from clearline.errors import ClearlineError, InvalidInput
+from clearline.results import EVIDENCE_SUFFIX, shown
 
 CAMERA_SUFFIX = b".json"
 WORKING_PREFIX = b".clearline-"
