@@ -159,7 +159,7 @@ class Hello(Record, frozen=True):
 
 class Outcomes(Record, frozen=True):
     outcomes: list[Outcome]  # in the order of the dispatch
-    memory: Memory
+    memory: Memory | None = None  # only where a model has gone, since measuring takes time
 
 
 class LoadOutcome(Record, frozen=True):

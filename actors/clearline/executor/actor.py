@@ -80,7 +80,7 @@ class Executor:
     async def run(self, message: Dispatch) -> Outcomes:
         self._require_current(message.started)
         parts = await asyncio.gather(*(self._run_part(message.digest, p) for p in message.parts))
-        return Outcomes([outcome for part in parts for outcome in part], self._cell.memory())
+        return Outcomes([outcome for part in parts for outcome in part])
 
     async def grant(self, started: int, holder: str, digest: str) -> None:
         self._require_current(started)

@@ -127,7 +127,8 @@ class Fleet:
                 return None
             if cell.state is not state:
                 return None
-            self.measure(cell, reply.memory)
+            if reply.memory:
+                self.measure(cell, reply.memory)
             return reply
 
         return answer()

@@ -1,6 +1,7 @@
 """After the result: ordering sources to install evidence and complete files, and hearing back."""
 
 import asyncio
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +21,8 @@ from clearline.site.config import Action, Completion
 from clearline.states import UNDECIDED, UNSEEN_INPUT, State
 from clearline.supervised import spawn
 
-_MOST_ORDERS = 128
+_MOST_ORDERS = 256
+_GATHER_SECS = 0.1
 _ASK_AGAIN_SECS = 0.2
 _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 _COUNTERS = {"archive": "archived", "quarantine": "quarantined", "delete": "deleted"}
@@ -83,18 +85,33 @@ class Settlement:
         self._context = context
         self._sources = sources
         self._busy: set[int] = set()  # generations; each has one batch of orders out at a time
+        self._ordered_at: dict[int, float] = {}
         self._failures: Counter[int] = Counter()
         self._waiters: defaultdict[str, list[asyncio.Future[None]]] = defaultdict(list)
 
     def give_orders(self) -> None:
         """Inside a pass. The ledger alone says what is due, so recovery needs no more than this."""
         context = self._context
-        waiting = {number for _, number, _ in jobs.tallies(context.db, _SOURCES_TURN)}
-        for number in waiting - self._busy:
+        waiting: Counter[int] = Counter()
+        backlogged = set()
+        for state, number, count in jobs.tallies(context.db, (State.READY, *_SOURCES_TURN)):
+            if state == State.READY:
+                backlogged.add(number)
+            else:
+                waiting[number] += count
+        for number in waiting.keys() - self._busy:
+            if number in backlogged and self._may_gather(number, waiting[number]):
+                continue
             generation = context.generations[number]
             reachable = not self._sources.why_unreachable(generation.route)
             if reachable and (batch := due_orders(context.db, generation)):
+                self._ordered_at[number] = context.stopwatch()
                 context.commits.afterwards(partial(self._send, generation, batch))
+
+    def _may_gather(self, generation: int, waiting: int) -> bool:
+        """Behind a backlog more results are on their way, and a batch syncs the disk only once."""
+        gathering_secs = self._context.stopwatch() - self._ordered_at.get(generation, -math.inf)
+        return waiting < _MOST_ORDERS and gathering_secs < _GATHER_SECS
 
     async def result_of(self, inference_id: str) -> Result:
         while job := jobs.named(self._context.db, inference_id):

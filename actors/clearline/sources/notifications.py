@@ -1,12 +1,15 @@
 """Filesystem notifications. They only make a look happen sooner, so losing one costs no image.
 
 watchdog's observer holds every event back for half a second behind a file that was moved away,
-which is how each job here ends. So this listens one layer below it, on the shared inotify reader.
+which is how each job here ends. So this listens one layer below it, with one reader for all routes.
 """
 
 import logging
+import threading
+import time
 import warnings
 from collections.abc import Callable
+from functools import cache
 
 from watchdog.observers.inotify_c import (
     CallbackId,
@@ -25,12 +28,28 @@ log = logging.getLogger(__name__)
 # A directory that was renamed is watched again, under its new name.
 warnings.filterwarnings("ignore", "Callback with id", RuntimeWarning, __name__)
 
+# Our own renames are events too. Waking for each would take the GIL from the thread that renames.
+_GATHER_SECS = 0.003
 _EVENTS = Mask(
     InotifyConstants.IN_CREATE
     | InotifyConstants.IN_CLOSE_WRITE
     | InotifyConstants.IN_MOVED_TO
     | InotifyConstants.IN_ATTRIB
 )
+
+
+@cache
+def _inotify() -> InotifyFD:
+    inotify = InotifyFD()
+    threading.Thread(target=_listen, args=(inotify,), name="notifications", daemon=True).start()
+    return inotify
+
+
+def _listen(inotify: InotifyFD) -> None:
+    while True:
+        for event in inotify.read_events():
+            inotify.handle_event(event)
+        time.sleep(_GATHER_SECS)
 
 
 class Notifications:
@@ -51,8 +70,7 @@ class Notifications:
         if self._inodes.get(directory) == inode:
             return
         try:
-            inotify = InotifyFD.get_instance()
-            descriptor = inotify.add_callback(self._root + directory, _EVENTS, self, self._id)
+            descriptor = _inotify().add_callback(self._root + directory, _EVENTS, self, self._id)
         except OSError as error:
             if not self._warned:
                 log.warning("only walks will find new files in %r: %s", self._root, error)
@@ -67,7 +85,7 @@ class Notifications:
         self._directories.clear()
         self._inodes.clear()
         if watches:
-            InotifyFD.get_instance().remove_callbacks(watches)
+            _inotify().remove_callbacks(watches)
 
     def on_event(self, event: InotifyEvent) -> None:
         name, directory = event.name, self._directories.get(event.wd)
