@@ -1,6 +1,7 @@
 """How an actor's process lives and dies. Whatever it cannot explain, a restart puts right."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 log = logging.getLogger(__name__)
 
+_ALLOCATIONS_PER_COLLECTION = 20_000  # a batch makes thousands, and almost no cycles
 _tasks: set["asyncio.Task[Any]"] = set()
 
 
@@ -25,6 +27,8 @@ def become_actor() -> None:
     from clearline.site.processes import die_with_parent
 
     die_with_parent()
+    gc.freeze()  # Ray's own objects are many, and live for ever
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     log_to_stderr()
     threading.excepthook = lambda failed: crash(f"{failed.thread} failed", failed.exc_value)
 

@@ -32,7 +32,7 @@ def lone_image(workloads):
         for move in site.prepare(small.images[:300], "lone"):
             time.sleep(0.03)
             waits.append(until_result(site, lambda move=move: arrive(*move)))
-    median, worst = np.percentile(waits, [50, 99])
+    median, worst = np.percentile(waits, [50, 99]).tolist()
     value = f"median {median:.1f} ms, 99th percentile {worst:.1f} ms"
     yield Figure(
         "A lone small image, marker to result", value, "25 ms, 60 ms", median <= 25 and worst <= 60

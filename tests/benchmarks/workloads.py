@@ -19,7 +19,7 @@ def photographs(seed, count, size, format="JPEG"):
     """Smooth shapes under sensor noise: about 0.9 MB as a 2448x2048 JPEG."""
     random = np.random.default_rng(seed)
     width, height = size
-    noise = random.normal(0, 3.6, (height + 64, width + 64, 1)).round().astype(np.int16)
+    noise = random.normal(0, 4.2, (height + 64, width + 64, 1)).round().astype(np.int16)
     for _ in range(count):
         coarse = Image.fromarray(random.integers(20, 236, (12, 16, 3), np.uint8))
         top, left = random.integers(0, 64, 2)

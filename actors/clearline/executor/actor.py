@@ -40,7 +40,9 @@ class Executor:
         send(scheduler, "cell_started", cell, self._started)  # early, so that a failed start counts
         # Only here, because the scheduler imports this module and must not load the runtime.
         from clearline.executor.cell import Cell
+        from clearline.executor.devices import keep_heap_warm
 
+        keep_heap_warm()
         self._name = name
         self._id = cell
         self._scheduler = scheduler
@@ -124,9 +126,8 @@ class Executor:
             return list(await call(self._sources[part.source], "read", part.root, part.files))
         except (RayError, ValueError):
             self._sources.pop(part.source, None)
-            return [Failure(ROOT_UNREACHABLE, "its source does not answer", "transient")] * len(
-                part.files
-            )
+            silent = Failure(ROOT_UNREACHABLE, "its source does not answer", "transient")
+            return [silent] * len(part.files)
 
     def _hello(self) -> Hello:
         return Hello(self._id, self._started, self._ordinal, self._cell.device, self._cell.memory())

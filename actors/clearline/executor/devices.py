@@ -20,7 +20,9 @@ from clearline.work import Device, Memory
 MIB = 1 << 20
 
 _SAMPLE_SECONDS = 0.005
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has or needs it
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_libc = ctypes.CDLL(None)
+_malloc_trim = getattr(_libc, "malloc_trim", None)  # only glibc has or needs it
 
 
 class Host:
@@ -96,6 +98,13 @@ class Watch:
     def _sample(self) -> None:
         while not self._over.wait(_SAMPLE_SECONDS):
             self.peak = max(self.peak, self._used() - self._before)
+
+
+def keep_heap_warm() -> None:
+    """Between images, keep the memory that the last one used rather than fault it in again."""
+    if _malloc_trim:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
 
 def trim_heap() -> None:

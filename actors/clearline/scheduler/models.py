@@ -18,7 +18,7 @@ from clearline.work import Loaded
 
 PINNED = "pinned"  # the keeper that stands for the site file
 
-_BATCH_SECS = 0.08  # long enough to repay a call, and short enough not to hold up other lanes
+_BATCH_SECS = 0.2  # long enough to repay a call, and short enough not to hold up other lanes
 _HEADROOM_AFTER_OUT_OF_MEMORY = 1.25
 _MOST_HEADROOM = 4.0
 _FIRST_LOAD_TO_RELOAD = 50  # a first load also optimises and warms the graph

@@ -1,7 +1,6 @@
 """After the result: ordering sources to install evidence and complete files, and hearing back."""
 
 import asyncio
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +21,7 @@ from clearline.states import UNDECIDED, UNSEEN_INPUT, State
 from clearline.supervised import spawn
 
 _MOST_ORDERS = 256
-_GATHER_SECS = 0.1
+_GATHER_SECS = 0.5
 _ASK_AGAIN_SECS = 0.2
 _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 _COUNTERS = {"archive": "archived", "quarantine": "quarantined", "delete": "deleted"}
@@ -85,7 +84,7 @@ class Settlement:
         self._context = context
         self._sources = sources
         self._busy: set[int] = set()  # generations; each has one batch of orders out at a time
-        self._ordered_at: dict[int, float] = {}
+        self._gathering_since: dict[int, float] = {}
         self._failures: Counter[int] = Counter()
         self._waiters: defaultdict[str, list[asyncio.Future[None]]] = defaultdict(list)
 
@@ -105,13 +104,14 @@ class Settlement:
             generation = context.generations[number]
             reachable = not self._sources.why_unreachable(generation.route)
             if reachable and (batch := due_orders(context.db, generation)):
-                self._ordered_at[number] = context.stopwatch()
+                self._gathering_since.pop(number, None)
                 context.commits.afterwards(partial(self._send, generation, batch))
 
     def _may_gather(self, generation: int, waiting: int) -> bool:
         """Behind a backlog more results are on their way, and a batch syncs the disk only once."""
-        gathering_secs = self._context.stopwatch() - self._ordered_at.get(generation, -math.inf)
-        return waiting < _MOST_ORDERS and gathering_secs < _GATHER_SECS
+        now = self._context.stopwatch()
+        since = self._gathering_since.setdefault(generation, now)
+        return waiting < _MOST_ORDERS and now - since < _GATHER_SECS
 
     async def result_of(self, inference_id: str) -> Result:
         while job := jobs.named(self._context.db, inference_id):

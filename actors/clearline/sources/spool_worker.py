@@ -17,6 +17,7 @@ from clearline.sources.worker import Worker
 
 # A turn ends after this long or this many admissions, so that orders are not kept waiting.
 _TURN_SECS = 0.05
+_FIRST_TURN_SECS = 0.005  # of a burst, while the cells have nothing to do
 _TURN_ADMISSIONS = 256
 _OFFER_AGAIN_SECS = 0.05
 
@@ -38,6 +39,7 @@ class SpoolWorker(Worker):
         self._deferred: list[bytes] = []
         self._walking: deque[Iterator[None]] = deque()
         self._walk_at = 0.0
+        self._turn_secs = _FIRST_TURN_SECS
         self._rescans: list[tuple[Future[int], int]] = []
         self._walks = self._nudges = self._admitted = 0
 
@@ -98,10 +100,12 @@ class SpoolWorker(Worker):
             self._answer_rescans()
             return math.inf
         spool = self._current_spool()
-        began = self.clock()
+        began, turn_secs = self.clock(), self._turn_secs
+        self._turn_secs = _FIRST_TURN_SECS
         for _ in self._looks(spool):
             self.active_at = now = self.clock()
-            if now - began > _TURN_SECS or len(spool.admissions) >= _TURN_ADMISSIONS:
+            if now - began > turn_secs or len(spool.admissions) >= _TURN_ADMISSIONS:
+                self._turn_secs = _TURN_SECS
                 self._report(spool)
                 return 0
         self._report(spool)

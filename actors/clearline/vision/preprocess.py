@@ -25,6 +25,9 @@ class Preprocessor:
         self._pad = _column(settings.resize.pad_color).astype(np.float32)
         self._scales, self._shifts = bool((self._gain != 1).any()), bool(self._bias.any())
         self._white = (1 << settings.significant_bits) - 1  # of a 16-bit picture
+        # A channels-last canvas is written plane by plane, or NumPy would loop over threes.
+        one_by_one = [slice(channel, channel + 1) for channel in range(3)]
+        self._parts = [slice(None)] if settings.layout == "NCHW" else one_by_one
 
     def picture(self, source: bytes | NDArray[Any]) -> Picture:
         """The image as the model is to see it, before resizing."""
@@ -78,13 +81,13 @@ class Preprocessor:
     def _write(self, planes: NDArray[Any], canvas: NDArray[Any]) -> None:
         if canvas.dtype == np.uint8 and planes.dtype != np.uint8:
             planes = np.rint(planes).clip(0, 255)
-        # Plane by plane: in a channels-last canvas, NumPy would otherwise loop over threes.
-        for channel, plane in enumerate(canvas):
-            plane[...] = planes[channel % len(planes)]
+        for part in self._parts:
+            target = canvas[part]
+            target[...] = planes[part] if len(planes) > 1 else planes
             if self._scales:
-                plane *= self._gain[channel, 0, 0]
+                target *= self._gain[part]
             if self._shifts:
-                plane += self._bias[channel, 0, 0]
+                target += self._bias[part]
 
 
 def _column(value: PerChannel) -> NDArray[np.float64]:
