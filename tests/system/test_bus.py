@@ -174,7 +174,11 @@ def test_every_form_of_trigger_is_answered_and_published(plant, peer):
     assert [reply["source"]["kind"] for reply in replies] == ["inline", "inline", "reference"]
     assert replies[2]["source"]["relativePath"] == "lot 7/prüfung.png"
     assert results(peer, "adhoc", 3) == replies
+    eventually(lambda: counts(peer, "adhoc").keys() == {"COMPLETED"})
     assert peer.trigger("inspect/again", bodies[0]) == replies[0]
+    results(peer, "adhoc", 4)
+    first, *_, again = peer.payloads(f"{OWN}/adhoc/app/inference/result")
+    assert again == first
     assert original.read_bytes() == image
 
 
@@ -232,7 +236,7 @@ def test_no_reply_goes_where_it_could_pass_for_something_else(peer):
     assert not [topic for topic, _ in peer.packets if topic in targets]
 
 
-def test_resume_gets_past_the_triggers_that_wait_for_it(peer):
+def test_triggers_for_a_paused_route_are_answered_after_resume(peer):
     assert peer.command("pause", "adhoc")["result"] == {"paused": True, "routes": ["adhoc"]}
     requests = [Message("x", picture(seed=seed), "opaque") for seed in range(100, 130)]
     replies = [peer.request("inspect/a", request) for request in requests]
@@ -361,3 +365,25 @@ def test_a_result_that_is_never_acknowledged_keeps_its_file_until_a_retry(plant,
     returned = peer.command("retry-publication")["result"]["returned"]
     assert returned == [event["context"]["inferenceId"]]
     eventually(lambda: name in archived(plant))
+
+
+def test_a_trigger_waits_for_a_missing_model_and_a_repeat_moves_the_mirror(site):
+    route = trigger_route(source={"subscribe": ["inspect"]}, outputs=MIRROR)
+    remote = {"id": "far", "uri": "https://127.0.0.1:9/m.tar?key=hunter2", "digest": f"sha256:{0:064}"}
+    models = [{"id": "colour", "uri": "late"}, remote]
+    with Broker(site.directory) as broker, Peer(broker) as peer:
+        bus, quickly = {"url": broker.url, "device": DEVICE}, {"maxRetryBackoffSecs": 0.2}
+        site.configure([route], models, bus=bus, scheduler=quickly).start()
+        reply = peer.request("inspect", Message("x", picture(RED), "opaque"))
+        assert "hunter2" not in json.dumps(peer.command("get-models"))
+        assert "BUNDLE_NOT_FOUND" in site.route_status("adhoc").detail
+        colour_bundle(site.directory / "written").rename(site.directory / "late")
+        assert reply()["decision"]["outcome"] == "FAIL"
+
+        for done, image in enumerate([picture(), picture(RED)], 1):
+            site.wait_for_state("COMPLETED", done)
+            peer.trigger("inspect", image)
+        eventually(lambda: len(peer.payloads(f"{OWN}/adhoc/data/#")) == 3)
+        mirrored = [body["samples"][0]["value"] for body in peer.bodies(f"{OWN}/adhoc/data/#")]
+    assert mirrored == [False, True, False]
+    assert "hunter2" not in site.log.read_text()

@@ -93,7 +93,7 @@ class SitePort(Protocol):
     async def admit_trigger(self, route: str, trigger: Trigger) -> str:
         """The `inferenceId`, once its job is committed; a repeat gives the same one.
 
-        Waits while intake is paused. Raises `InvalidInput` with the reason for a refusal, which
+        Waits while there is no model or room. Raises `InvalidInput` with the reason for a refusal, which
         it has already reported, or `ClearlineError` (CONFLICT) if the route is disabled.
         """
 

@@ -122,18 +122,19 @@ class Triggers:
 
     async def receive(self, received: Received, request: Message) -> None:
         """The broker is told only when each route has committed the job, or refused it."""
-        size = len(received.payload) + _OVERHEAD_BYTES
+        size = 0 if received.qos else len(received.payload) + _OVERHEAD_BYTES
         self._waiting_bytes += size
+        crowded = bool(size) and self._waiting_bytes > MAX_WAITING_BYTES
         try:
             listeners = self.listeners(received.topic).items()
-            await asyncio.gather(*(self._admit(route, cap, request) for route, cap in listeners))
+            await asyncio.gather(*(self._admit(route, cap, request, crowded) for route, cap in listeners))
         finally:
             self._waiting_bytes -= size
         received.acknowledge()
 
-    async def _admit(self, route: str, max_image_bytes: int, request: Message) -> None:
+    async def _admit(self, route: str, max_image_bytes: int, request: Message, crowded: bool) -> None:
         try:
-            trigger = self._parse(route, max_image_bytes, request)
+            trigger = self._parse(route, max_image_bytes, request, crowded)
             inference_id = await self._site.admit_trigger(route, trigger)
         except ClearlineError as error:
             if request.reply_to:
@@ -146,10 +147,10 @@ class Triggers:
             await self._site.remember(key, to_json(owed))
             self._tasks.spawn(self._reply(key, owed))
 
-    def _parse(self, route: str, max_image_bytes: int, request: Message) -> Trigger:
+    def _parse(self, route: str, max_image_bytes: int, request: Message, crowded: bool) -> Trigger:
         try:
             trigger = parse_trigger(request, max_image_bytes)
-            if self._waiting_bytes > MAX_WAITING_BYTES:
+            if crowded:
                 raise InvalidInput("RESOURCE_LIMIT", "too many triggers are waiting for intake")
         except InvalidInput as refusal:
             path = request.body.get("relativePath") if isinstance(request.body, dict) else None

@@ -45,6 +45,7 @@ def infer(
     site: SiteFile = None,
     address: Address = None,
     name: SiteName = None,
+    as_json: Annotated[bool, typer.Option("--json", help="It always prints JSON.")] = False,
 ) -> None:
     """Run a model, and print one JSON record for each result."""
     from clearline.client.hosts import LocalHost
@@ -54,8 +55,8 @@ def infer(
     wanted = path_or_handle(bundle)
     failed = False
     with ExitStack() as stack:
-        site = site if site or address else _running_here()
-        if site or address:
+        site = site if site or address or name else _running_here()
+        if site or address or name:
             client = stack.enter_context(connected(site, address, name))
             model = ModelBundle(wanted, site=client)
         else:

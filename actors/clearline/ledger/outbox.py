@@ -23,14 +23,23 @@ class Outgoing(NamedTuple):
 
 def pending(db: Database, most: int) -> list[Outgoing]:
     rows = db.execute(
-        """SELECT outbox.job, inference_id, route, at_ms, topic, payload FROM outbox
+        """SELECT outbox.job, inference_id, route, queued_ms, topic, payload FROM outbox
         CROSS JOIN jobs ON jobs.id = outbox.job
-        JOIN results ON results.id = jobs.result
         JOIN generations ON generations.id = jobs.generation
         WHERE state = 'PUBLISH_PENDING' ORDER BY outbox.job LIMIT ?""",
         (most,),
     )
     return [Outgoing(*row) for row in rows]
+
+
+def publish_again(db: Database, repeated: Sequence[int], now: int) -> None:
+    """Triggers whose result has been confirmed once, and whose file is about to be completed."""
+    queued = db.execute(
+        f"""INSERT INTO outbox SELECT id, 0, ?, topic, payload FROM jobs JOIN answers USING (result)
+        WHERE id {_THESE} AND +state = 'CLEANUP_PENDING' RETURNING job""",
+        (now, listed(repeated)),
+    ).fetchall()
+    db.executemany("UPDATE jobs SET state = 'RESULT_COMMITTED' WHERE id = ?", queued)
 
 
 def size(db: Database) -> tuple[int, int]:

@@ -66,7 +66,9 @@ def store(db: Database, conclusion: Conclusion, now: int) -> None:
     sha256 = result.artifacts and result.artifacts.sha256
     db.execute("INSERT INTO evidence VALUES (?, ?, ?)", (number, sha256, evidence))
     if publication:
-        db.execute("INSERT INTO outbox VALUES (?, 0, ?, ?)", (job.id, *publication))
+        db.execute("INSERT INTO outbox VALUES (?, 0, ?, ?, ?)", (job.id, now, *publication))
+    if publication and job.source.kind != "spool":
+        db.execute("INSERT INTO answers VALUES (?, ?, ?)", (number, *publication))
     state = "RESULT_COMMITTED" if publication or complete_at else "CLEANUP_PENDING"
     why = (error.code, str(error)) if error else (None, None)
     db.execute(

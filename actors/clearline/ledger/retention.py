@@ -75,9 +75,9 @@ def prune(db: Database, old: Sequence[tuple[Job, Generation]]) -> None:
     these = (listed(job.id for job, _ in old),)
     for job, generation in old:
         intake.forget_judged(db, generation.route.id, [job])
-    db.execute(
-        f"DELETE FROM evidence WHERE result IN (SELECT id FROM results WHERE job {_THESE})", these
-    )
+    their_results = f"(SELECT id FROM results WHERE job {_THESE})"
+    db.execute(f"DELETE FROM evidence WHERE result IN {their_results}", these)
+    db.execute(f"DELETE FROM answers WHERE result IN {their_results}", these)
     removed = db.execute(f"DELETE FROM results WHERE job {_THESE} RETURNING at_ms", these)
     if times := [at_ms for (at_ms,) in removed]:
         times += notes.read(db, _PRUNED, list[int]) or []

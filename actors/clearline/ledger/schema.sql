@@ -51,6 +51,8 @@ WITH life (origin, targets) AS (VALUES
     ('PUBLISH_EXHAUSTED', 'PUBLISH_PENDING'),
     ('CLEANUP_PENDING',   'CLEANUP_FAILED COMPLETED QUARANTINED INPUT_INVALID'),
     ('CLEANUP_PENDING',   'PROCESSING_EXHAUSTED BLOCKED_CONFIGURATION RETAINED_FAILED'),
+    -- A repeated trigger's result is published again.
+    ('CLEANUP_PENDING',   'RESULT_COMMITTED'),
     ('CLEANUP_FAILED',    'RESULT_COMMITTED CLEANUP_PENDING'),
     -- The same file arrives again and is completed again. Only a failure can be run again.
     ('COMPLETED',             'CLEANUP_PENDING'),
@@ -121,10 +123,18 @@ CREATE TABLE evidence (
 ) STRICT;
 
 CREATE TABLE outbox (
-    job      INTEGER PRIMARY KEY,
-    attempts INTEGER NOT NULL DEFAULT 0,
-    topic    TEXT NOT NULL,
-    payload  BLOB NOT NULL
+    job       INTEGER PRIMARY KEY,
+    attempts  INTEGER NOT NULL DEFAULT 0,
+    queued_ms INTEGER NOT NULL DEFAULT 0,
+    topic     TEXT NOT NULL,
+    payload   BLOB NOT NULL
+) STRICT;
+
+-- What was published for a trigger, so that a repeat of it is answered with the same bytes.
+CREATE TABLE answers (
+    result  INTEGER PRIMARY KEY,
+    topic   TEXT NOT NULL,
+    payload BLOB NOT NULL
 ) STRICT;
 
 -- Whatever befell a job off the usual path.

@@ -131,8 +131,7 @@ class Dispatcher:
 
     def _part(self, cell: CellLink, number: int, batch: list[Job]) -> RouteWork:
         route = self._context.generations[number].route
-        host = self._sources.host(route)
-        remote = host.peer.name if host and host.peer and host.node != cell.seat.node else None
+        remote = self._sources.reader_for(route, cell.seat.node)
         files = [FileWork(job.path, job.source.bytes, job.source.sha256) for job in batch]
         return RouteWork(route.root, remote, route.decision_rules, files)
 

@@ -1,6 +1,7 @@
 """Models that clients have made resident. Each keeps its handle until it is unloaded."""
 
 import asyncio
+import os
 import itertools
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from clearline.bundles.fitness import stage_for_site
 from clearline.bundles.uris import check_uri, locate
 from clearline.errors import ClearlineError
 from clearline.ledger import notes
+from clearline.results import shown
 from clearline.records import Record, from_json
 from clearline.scheduler.leases import Leases
 from clearline.scheduler.scheduler import Scheduler
@@ -57,7 +59,8 @@ class Holds:
         entry = ModelEntry(id="bundle", uri=bundle, digest=digest)
         cache, config = self._site.catalog.cache, self._context.config
         model = await asyncio.to_thread(stage_for_site, cache, entry, config)
-        return str(locate(bundle)), model.facts  # without a query, which may hold a token
+        where = str(locate(bundle))  # without a query, which may hold a token
+        return shown(os.fsencode(where)), model.facts
 
     async def hold(self, uri: str, facts: ModelFacts) -> Held:
         """Only a model that has loaded, and fits, is given a handle."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from clearline.errors import ClearlineError, InvalidInput
-from clearline.ledger import intake, jobs
+from clearline.ledger import intake, jobs, outbox
 from clearline.messages import Admit, Claim, Refusal, Trigger
 from clearline.results import Failure
 from clearline.scheduler.conclusions import Conclusions
@@ -52,7 +52,8 @@ class Intake:
             event("input-rejected", route, message, relativePath=path, reason=reason)
         )
 
-    async def admit_trigger(self, route: str, trigger: Trigger) -> str:
+    async def admit_trigger(self, route: str, trigger: Trigger, *, patient: bool) -> str:
+        """A `patient` caller waits out a failed model too, since nobody would send it again."""
         while True:
             state = self._routes.named(route)
             self._require_kind(state.config, TriggerSource, "a trigger route")
@@ -71,8 +72,11 @@ class Intake:
             except ClearlineError as error:
                 if error.code != "SOURCE_UNAVAILABLE":
                     raise
-            if self._needs_an_operator(state):
-                raise _takes_no_input(state, self._sources.why_closed(state))
+            if not state.enabled:
+                self.refuse(route, Refusal("", "CONFLICT", "it is disabled"), "triggersRejected")
+                raise _takes_no_input(state, "it is disabled")
+            if not patient and (why := self._why_it_needs_an_operator(state)):
+                raise _takes_no_input(state, why)
             await asyncio.sleep(_ASK_AGAIN_SECS)
 
     async def admit_claims(self, route: str, claims: Sequence[Claim]) -> list[str | None]:
@@ -102,6 +106,8 @@ class Intake:
         reused = [each.job for each in admitted if each and each.capture_reused]
         for job in jobs.numbered(context.db, reused) if reused else ():
             self._conclusions.fail(job, _CAPTURE_REUSED, State.INPUT_INVALID)
+        if context.bus and (repeats := [each.job for each in admitted if each and not each.new]):
+            outbox.publish_again(context.db, repeats, now)
         context.commits.afterwards(lambda: self._count(state, message, admitted))
         return [each and each.inference_id for each in admitted]
 
@@ -124,11 +130,11 @@ class Intake:
     def _why_not_walked(self, state: RouteState) -> str | None:
         return self._sources.why_closed(state) or self._sources.why_troubled(state)
 
-    def _needs_an_operator(self, state: RouteState) -> bool:
+    def _why_it_needs_an_operator(self, state: RouteState) -> str | None:
         """Staging, back-pressure and a stop all pass by themselves."""
-        if not state.enabled:
-            return True
-        return self._sources.why_blocked(state) is not None
+        sources = self._sources
+        lost = state.active and sources.is_lost(state.active.route)
+        return sources.why_blocked(state) or (sources.why_troubled(state) if lost else None)
 
     @staticmethod
     def _require_kind(route: Route, kind: type, name: str) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from clearline.bundles.facts import ModelFacts
+from clearline.bundles.uris import locate
 from clearline.scheduler.catalog import Listing
 from clearline.scheduler.holds import Holds
 from clearline.scheduler.models import Measured
@@ -43,7 +44,8 @@ class ModelViews:
 
     def _listed(self, listing: Listing) -> ModelView:
         routes = [state.config.id for state in self._site.catalog.routes_of(listing)]
-        view = self._view(listing.entry.id, listing.entry.uri, listing.facts)
+        uri = str(locate(listing.entry.uri))  # without a query, which may hold a token
+        view = self._view(listing.entry.id, uri, listing.facts)
         return replace(
             view,
             version=view.version or listing.entry.version,

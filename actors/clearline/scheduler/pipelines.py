@@ -5,10 +5,12 @@ Progress is committed before anyone is shown it, so a restart never repeats a se
 
 import asyncio
 import os
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from clearline.results import shown
 from clearline.errors import ClearlineError
 from clearline.files import write_atomically
 from clearline.ledger import notes
@@ -54,6 +56,8 @@ class Pipelines:
 
     async def start(self, held: Held, source: str, limit: int, interval_ms: int) -> PipelineView:
         db = self._context.db
+        if shown(os.fsencode(source)) != source:
+            raise ClearlineError("SOURCE_INVALID", "a pipeline's source must be named in UTF-8")
         async with self._turn:
             self.require_room()
             number = (notes.read(db, "pipelines", int) or 0) + 1

@@ -86,6 +86,11 @@ class Sources:
     def host(self, route: Route) -> SourceLink | None:
         return self._hosts.get((route.id, route.root))
 
+    def reader_for(self, route: Route, node: Node) -> str | None:
+        """The actor that a cell on this node must ask for the route's files, if they are remote."""
+        host = self.host(route)
+        return host.peer.name if host and host.peer and host.node != node else None
+
     def health(self, route: Route) -> RootHealth | None:
         link = self.host(route)
         return link.health.get((route.id, route.root)) if link else None

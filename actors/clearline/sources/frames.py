@@ -62,11 +62,11 @@ class LiveFrames:
     """Iterate for fresh frames until `close`, which any thread may call.
 
     Raises STREAM_UNAVAILABLE if the stream cannot be opened, ends or goes silent, unless it is to
-    `reconnect`; and STREAM_UNDECODABLE at the fifth bad frame in a row.
+    `reconnect`; and STREAM_UNDECODABLE at the fifth bad frame in a row, or after `bad_jpegs`.
     """
 
     def __init__(
-        self, source: str, *, max_age_ms: int = 250, reconnect: bool = False, silence: float = 5
+        self, source: str, *, max_age_ms: int = 250, reconnect: bool = False, silence: float = 5, bad_jpegs: int = MAX_BAD_FRAMES
     ) -> None:
         self._address = StreamAddress(source)
         self.name = self._address.name
@@ -77,6 +77,7 @@ class LiveFrames:
         self._max_age = max_age_ms / 1000 or float("inf")
         self._reconnect = reconnect
         self._silence = silence
+        self._bad_jpegs = bad_jpegs
         self._backoff = FIRST_BACKOFF_SECS
         self._bad_in_a_row = 0
         self._held: _Held | None = None
@@ -123,18 +124,18 @@ class LiveFrames:
             else:
                 pixels = held.content.to_ndarray(format="rgb24").astype(np.uint8, copy=False)
         except (InvalidInput, av.FFmpegError):
-            self._count_bad_frame()
+            self._count_bad_frame(self._bad_jpegs if isinstance(held.content, bytes) else MAX_BAD_FRAMES)
             return None
         self._bad_in_a_row = 0
         height, width, _ = pixels.shape
         info = FrameInfo(round(held.timestamp * 1e6), width, height, held.codec, held.ticks)
         return Frame(pixels, info, held.born, (time.perf_counter() - start) * 1000)
 
-    def _count_bad_frame(self) -> None:
+    def _count_bad_frame(self, most: int = MAX_BAD_FRAMES) -> None:
         self.decode_errors += 1
         self._bad_in_a_row += 1
-        if self._bad_in_a_row >= MAX_BAD_FRAMES:
-            reason = f"{self.name}: {MAX_BAD_FRAMES} frames in a row could not be decoded"
+        if self._bad_in_a_row >= most:
+            reason = f"{self.name}: {most} frames in a row could not be decoded"
             self._end(InvalidInput("STREAM_UNDECODABLE", reason))
 
     def _end(self, failure: ClearlineError | None) -> None:

@@ -92,7 +92,7 @@ class StreamWorker:
     def _pictures(self, source: ExitStack) -> Iterator[_Picture]:
         while not is_live(self._source):
             yield _Picture(_read(Path(self._source)))
-        self._frames = source.enter_context(LiveFrames(self._source, reconnect=True))
+        self._frames = source.enter_context(LiveFrames(self._source, reconnect=True, bad_jpegs=1))
         if not self._stopped.is_set():
             for pixels, info, _, decode_ms in self._frames:
                 yield _Picture(pixels, info.timestamp_us, _us(decode_ms))

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from clearline.sources.stream_address import without_secrets
 from clearline.errors import InvalidInput
 from clearline.records import Positive, Sha256, from_saved_json, to_pretty_json
 
@@ -126,7 +127,7 @@ def content_of(data: bytes) -> Content:
 def require_file(path: Path) -> int:
     """Its size."""
     if not path.is_file():
-        raise InvalidInput("INPUT_MISSING", f"{path} is missing")
+        raise InvalidInput("INPUT_MISSING", f"{without_secrets(str(path))} is missing")
     return path.stat().st_size
 
 

@@ -12,7 +12,7 @@ from clearline.scheduler.verbs.base import VerbGroup
 
 class BusVerbs(VerbGroup):
     async def admit_trigger(self, route: str, trigger: Trigger) -> str:
-        return await self._site.intake.admit_trigger(route, trigger)
+        return await self._site.intake.admit_trigger(route, trigger, patient=True)
 
     def refuse_trigger(self, route: str, relative_path: str, reason: str) -> None:
         refusal = Refusal(relative_path, reason, "the message cannot be used")

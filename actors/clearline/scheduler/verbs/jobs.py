@@ -18,7 +18,7 @@ _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 
 class JobVerbs(VerbGroup):
     async def infer(self, route: str, image: bytes) -> Result:
-        inference_id = await self._site.intake.admit_trigger(route, Trigger(image))
+        inference_id = await self._site.intake.admit_trigger(route, Trigger(image), patient=False)
         return await self._site.settlement.result_of(inference_id)
 
     async def pause(self, route: str | None = None) -> views.Paused:

@@ -70,8 +70,7 @@ class ReplayVerbs(VerbGroup):
         job = jobs.named(self._db, stored.result.inference_id)
         assert job
         place = results.whereabouts(job, self._context.generations[job.generation])
-        host = self._site.sources.host(route)
-        remote = host.peer.name if host and host.peer and host.node != cell.seat.node else None
+        remote = self._site.sources.reader_for(route, cell.seat.node)
         file = FileWork(place, job.source.bytes, job.source.sha256)
         return RouteWork(Path("/"), remote, route.decision_rules, [file])
 
