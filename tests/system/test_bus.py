@@ -369,9 +369,10 @@ def test_a_result_that_is_never_acknowledged_keeps_its_file_until_a_retry(plant,
 
 def test_a_trigger_waits_for_a_missing_model_and_a_repeat_moves_the_mirror(site):
     route = trigger_route(source={"subscribe": ["inspect"]}, outputs=MIRROR)
-    remote = {"id": "far", "uri": "https://127.0.0.1:9/m.tar?key=hunter2", "digest": f"sha256:{0:064}"}
-    models = [{"id": "colour", "uri": "late"}, remote]
     with Broker(site.directory) as broker, Peer(broker) as peer:
+        uri = f"https://127.0.0.1:{broker.port}/m.tar?key=hunter2"
+        far = {"id": "far", "uri": uri, "digest": f"sha256:{0:064}"}
+        models = [{"id": "colour", "uri": "late"}, far]
         bus, quickly = {"url": broker.url, "device": DEVICE}, {"maxRetryBackoffSecs": 0.2}
         site.configure([route], models, bus=bus, scheduler=quickly).start()
         reply = peer.request("inspect", Message("x", picture(RED), "opaque"))
