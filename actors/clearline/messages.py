@@ -1,5 +1,6 @@
 """What the actors say to each other. Paths below a root are bytes, as the filesystem has them."""
 
+import pickle
 from pathlib import Path
 
 from msgspec.structs import astuple
@@ -9,6 +10,18 @@ from clearline.results import Failure, ResultSource, SourceKind
 from clearline.site.config import Action, Route
 from clearline.vision.rule_types import DecisionRules
 from clearline.work import Device, Loaded, Memory, Outcome
+
+
+class Batch(Record, frozen=True):
+    """Ray's pickler calls into Python for every object that it meets, so these pack themselves."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpack, (type(self), pickle.dumps(astuple(self), pickle.HIGHEST_PROTOCOL))
+
+
+def _unpack(kind: type[Batch], packed: bytes) -> Batch:
+    return kind(*pickle.loads(packed))
+
 
 # To a source
 
@@ -58,7 +71,7 @@ class Order(Record, frozen=True):
     look_again: bool  # whatever is at its path afterwards is still to be dealt with
 
 
-class Settle(Record, frozen=True):
+class Settle(Batch, frozen=True):
     route: Route  # as the jobs pinned it
     orders: list[Order]
 
@@ -86,7 +99,7 @@ class Refusal(Record, frozen=True):
     detail: str
 
 
-class Admit(Record, frozen=True):
+class Admit(Batch, frozen=True):
     epoch: int
     route: str
     root: Path
@@ -129,7 +142,7 @@ class RouteWork(Record, frozen=True):
     files: list[FileWork]
 
 
-class Dispatch(Record, frozen=True):
+class Dispatch(Batch, frozen=True):
     started: int  # of the process that it is meant for
     digest: str
     parts: list[RouteWork]
@@ -157,7 +170,7 @@ class Hello(Record, frozen=True):
     memory: Memory
 
 
-class Outcomes(Record, frozen=True):
+class Outcomes(Batch, frozen=True):
     outcomes: list[Outcome]  # in the order of the dispatch
     memory: Memory | None = None  # only where a model has gone, since measuring takes time
 

@@ -61,9 +61,9 @@ class Bench(SiteFolder):
     def wait_until_counted(self, state, count):
         give_up = time.monotonic() + 900
         with closing(self.ledger()) as db:
-            while jobs.counts(db)[state] < count:
+            while (lacking := count - jobs.counts(db)[state]) > 0:
                 assert time.monotonic() < give_up, jobs.counts(db)
-                time.sleep(0.01)
+                time.sleep(min(0.005 + lacking / 20_000, 0.1))  # each look takes from the site
 
     def ledger(self):
         return read_ledger(self.directory / "state" / "ledger.db")

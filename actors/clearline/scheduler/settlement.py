@@ -21,6 +21,7 @@ from clearline.states import UNDECIDED, UNSEEN_INPUT, State
 from clearline.supervised import spawn
 
 _MOST_ORDERS = 256
+_ENOUGH_ORDERS = 64
 _GATHER_SECS = 0.5
 _ASK_AGAIN_SECS = 0.2
 _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
@@ -111,7 +112,7 @@ class Settlement:
         """Behind a backlog more results are on their way, and a batch syncs the disk only once."""
         now = self._context.stopwatch()
         since = self._gathering_since.setdefault(generation, now)
-        return waiting < _MOST_ORDERS and now - since < _GATHER_SECS
+        return waiting < _ENOUGH_ORDERS and now - since < _GATHER_SECS
 
     async def result_of(self, inference_id: str) -> Result:
         while job := jobs.named(self._context.db, inference_id):
