@@ -62,7 +62,9 @@ def type_words(kind):
             return "digest" if "sha256" in kind.pattern else "token"
         case types.IntType() | types.FloatType():
             bounds = {">": kind.gt, "≥": kind.ge, "≤": kind.le}
-            limits = [f"{s} {n:g}" for s, n in bounds.items() if n is not None and n < LARGEST_NUMBER]
+            limits = [
+                f"{s} {n:g}" for s, n in bounds.items() if n is not None and n < LARGEST_NUMBER
+            ]
             return f"{TYPE_WORDS[type(kind)]} {', '.join(limits)}".strip()
     return TYPE_WORDS[type(kind)]
 

@@ -1,7 +1,8 @@
-"""What a release has stored opens whole in every later one. A folder in tests/stored/ never changes.
+"""What a release has stored opens whole in every later one.
 
-Each holds a site as that format's release left it: its file, its bundle, its spool with evidence,
-its ledger, and what `clearline results --json` printed then.
+A folder in tests/stored/ never changes. Each holds a site as that format's release left it: its
+file, its bundle, its spool with evidence, its ledger, and what `clearline results --json`
+printed then.
 """
 
 import json

@@ -209,7 +209,9 @@ class Link:
 
     def _on_message(self, message: MQTTMessage) -> None:
         acknowledge = partial(self._acknowledge, message.mid, message.qos)
-        received = Received(message.topic, bytes(message.payload), message.retain, message.qos, acknowledge)
+        received = Received(
+            message.topic, bytes(message.payload), message.retain, message.qos, acknowledge
+        )
         self._loop.call_soon(self._receive, received)  # an error in there must not unwind paho
 
     def _acknowledge(self, mid: int, qos: int) -> None:

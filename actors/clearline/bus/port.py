@@ -93,8 +93,8 @@ class SitePort(Protocol):
     async def admit_trigger(self, route: str, trigger: Trigger) -> str:
         """The `inferenceId`, once its job is committed; a repeat gives the same one.
 
-        Waits while there is no model or room. Raises `InvalidInput` with the reason for a refusal, which
-        it has already reported, or `ClearlineError` (CONFLICT) if the route is disabled.
+        Waits while there is no model or room. Raises `InvalidInput` with the reason for a refusal,
+        or `ClearlineError` (CONFLICT) if the route is disabled. Both have been reported.
         """
 
     def refuse_trigger(self, route: str, relative_path: str, reason: str) -> None:

@@ -127,12 +127,16 @@ class Triggers:
         crowded = bool(size) and self._waiting_bytes > MAX_WAITING_BYTES
         try:
             listeners = self.listeners(received.topic).items()
-            await asyncio.gather(*(self._admit(route, cap, request, crowded) for route, cap in listeners))
+            await asyncio.gather(
+                *(self._admit(route, cap, request, crowded) for route, cap in listeners)
+            )
         finally:
             self._waiting_bytes -= size
         received.acknowledge()
 
-    async def _admit(self, route: str, max_image_bytes: int, request: Message, crowded: bool) -> None:
+    async def _admit(
+        self, route: str, max_image_bytes: int, request: Message, crowded: bool
+    ) -> None:
         try:
             trigger = self._parse(route, max_image_bytes, request, crowded)
             inference_id = await self._site.admit_trigger(route, trigger)

@@ -19,8 +19,8 @@ from clearline.bundles.bundle_json.adapter import (
 )
 from clearline.bundles.bundle_json.checks import MAX_PORT_MIB
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
-from clearline.sources.stream_address import without_secrets
 from clearline.errors import InvalidInput, ModelError, UsageError
+from clearline.sources.stream_address import without_secrets
 from clearline.vision.quantised import Transform
 
 if TYPE_CHECKING:
@@ -139,7 +139,9 @@ def read_input(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(_MAX_FILE_BYTES + 1)  # a pipe or device has no size
     except OSError as error:
-        raise InvalidInput("INPUT_MISSING", f"{without_secrets(str(path))}: {error.strerror}") from None
+        raise InvalidInput(
+            "INPUT_MISSING", f"{without_secrets(str(path))}: {error.strerror}"
+        ) from None
 
 
 def _pixels_of(image: Image.Image) -> NDArray[Any]:

@@ -1,8 +1,8 @@
 """Models that clients have made resident. Each keeps its handle until it is unloaded."""
 
 import asyncio
-import os
 import itertools
+import os
 from collections.abc import Iterator
 
 from clearline.bundles.facts import ModelFacts
@@ -10,8 +10,8 @@ from clearline.bundles.fitness import stage_for_site
 from clearline.bundles.uris import check_uri, locate
 from clearline.errors import ClearlineError
 from clearline.ledger import notes
-from clearline.results import shown
 from clearline.records import Record, from_json
+from clearline.results import shown
 from clearline.scheduler.leases import Leases
 from clearline.scheduler.scheduler import Scheduler
 from clearline.site.config import ModelEntry, ModelSources, Signing

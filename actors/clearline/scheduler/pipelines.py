@@ -5,16 +5,15 @@ Progress is committed before anyone is shown it, so a restart never repeats a se
 
 import asyncio
 import os
-import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from clearline.results import shown
 from clearline.errors import ClearlineError
 from clearline.files import write_atomically
 from clearline.ledger import notes
 from clearline.records import from_json
+from clearline.results import shown
 from clearline.scheduler.context import Peer, PeerLost
 from clearline.scheduler.holds import Held
 from clearline.scheduler.scheduler import Scheduler

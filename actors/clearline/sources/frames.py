@@ -66,7 +66,13 @@ class LiveFrames:
     """
 
     def __init__(
-        self, source: str, *, max_age_ms: int = 250, reconnect: bool = False, silence: float = 5, bad_jpegs: int = MAX_BAD_FRAMES
+        self,
+        source: str,
+        *,
+        max_age_ms: int = 250,
+        reconnect: bool = False,
+        silence: float = 5,
+        bad_jpegs: int = MAX_BAD_FRAMES,
     ) -> None:
         self._address = StreamAddress(source)
         self.name = self._address.name
@@ -124,7 +130,9 @@ class LiveFrames:
             else:
                 pixels = held.content.to_ndarray(format="rgb24").astype(np.uint8, copy=False)
         except (InvalidInput, av.FFmpegError):
-            self._count_bad_frame(self._bad_jpegs if isinstance(held.content, bytes) else MAX_BAD_FRAMES)
+            self._count_bad_frame(
+                self._bad_jpegs if isinstance(held.content, bytes) else MAX_BAD_FRAMES
+            )
             return None
         self._bad_in_a_row = 0
         height, width, _ = pixels.shape

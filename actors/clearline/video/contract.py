@@ -8,9 +8,9 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from clearline.sources.stream_address import without_secrets
 from clearline.errors import InvalidInput
 from clearline.records import Positive, Sha256, from_saved_json, to_pretty_json
+from clearline.sources.stream_address import without_secrets
 
 T = TypeVar("T")
 
