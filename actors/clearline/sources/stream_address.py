@@ -6,7 +6,7 @@ from clearline.errors import UsageError
 
 # Greedy, because people do not escape the `@` or `/` in a password.
 # An address that was mistaken for a path has lost a slash, or never had a scheme.
-_USER = re.compile(r"(?<=://).*@|(?<=:/).*:.*@|^[^/]*:[^/]*@", re.DOTALL)
+_USER = re.compile(r"(?<=://).*@|(?<=:/)(?!/).*:.*@|^[^/]*:[^/]*@", re.DOTALL)
 # Some cameras take credentials in the path or the query.
 _PARAMETER = re.compile(r"((?:pass|pwd|token|secret|key|auth|jwt)[a-z_]*=)[^&]*", re.IGNORECASE)
 _CAMERA = re.compile(r"stream:(?:camera|video)?([0-9]{1,4})")
