@@ -173,11 +173,13 @@ def test_threads_per_run_share_the_cores(tmp_path, colour):
 
 def test_a_local_cell_falls_back_to_the_cpu_in_silence(tmp_path, colour, monkeypatch, capfd):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    before = set(threading.enumerate())
     with local_cell() as cell:
         assert cell.device.gpu is None
         assert cell.load(colour).result().providers == ("CPUExecutionProvider",)
     assert capfd.readouterr() == ("", "")
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("cell-work")]
+    left = set(threading.enumerate()) - before
+    assert not [thread for thread in left if thread.name.startswith("cell-work")]
 
 
 @pytest.mark.parametrize(
