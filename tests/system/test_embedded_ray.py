@@ -45,7 +45,8 @@ class Probe:
 with embedded_ray(Path(sys.argv[1])) as instance:
     import ray
     signal.signal(signal.SIGINT, lambda *_: None)
-    probe = ray.remote(Probe).options(name="probe", **actor_options() | {"max_restarts": 1}).remote()
+    options = actor_options() | {"name": "probe", "max_restarts": 1}
+    probe = ray.remote(Probe).options(**options).remote()
     print(ray.get(probe.home.remote()), flush=True)
     for line in sys.stdin:
         print(eval(line), flush=True)

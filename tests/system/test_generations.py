@@ -1,5 +1,6 @@
 """Changing a route's model while it serves."""
 
+import hashlib
 import itertools
 import json
 import threading
@@ -187,3 +188,22 @@ def test_kept_files_are_judged_again_only_if_asked_and_replay_changes_nothing(si
     earlier = site.results("--route", "again")[0]["inferenceId"]
     assert f"red.png.{earlier}.inference.json" in files_in(site.spool("again"))
     assert len(site.results()) == 6
+
+
+def test_a_reused_capture_id_stays_hold_under_a_new_model(site, versions):
+    route = spool_route(mode="cameraSidecar", completion={}, reprocessExistingOnModelChange=True)
+    site.configure([route], serving("v1.tar")).start()
+    for seed, state in enumerate(["COMPLETED", "INPUT_INVALID"]):
+        image = picture(RED, seed=seed)
+        declared = {"bytes": len(image), "sha256": hashlib.sha256(image).hexdigest()}
+        record = json.dumps({"captureId": "one", "image": declared}).encode()
+        site.drop(f"{seed}.png.json", record, marker=False)
+        site.drop(f"{seed}.png", image, marker=False)
+        site.wait_for_state(state)
+
+    site.configure([route], serving("v2.tar")).client.reload()
+    site.wait_for_state("COMPLETED", 2)
+
+    assert site.client.get_queue().counts == {"COMPLETED": 2, "INPUT_INVALID": 1}
+    decided = [(r.source.relative_path, r.decision.outcome) for r in site.client.results()]
+    assert decided == [("0.png", "FAIL"), ("1.png", "HOLD"), ("0.png", "CLEAR")]
