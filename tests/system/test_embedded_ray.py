@@ -45,7 +45,7 @@ class Probe:
 with embedded_ray(Path(sys.argv[1])) as instance:
     import ray
     signal.signal(signal.SIGINT, lambda *_: None)
-    options = actor_options() | {"name": "probe", "max_restarts": 1}
+    options = actor_options() | {"name": "probe", "max_restarts": 1, "max_concurrency": 1}
     probe = ray.remote(Probe).options(**options).remote()
     print(ray.get(probe.home.remote()), flush=True)
     for line in sys.stdin:
