@@ -89,11 +89,16 @@ def test_actions_come_from_the_route_then_the_site_then_the_defaults(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("stem", ["Usine été", "a+b#c...d", "caf\udce9", "é" * 100])
+@pytest.mark.parametrize("stem", ["Usine été", "a+b#c...d", "é" * 100])
 def test_any_stem_names_a_site_and_its_device(tmp_path, stem):
     site = load(tmp_path, BUS, f"{stem}.json")
-    assert site.name == stem.replace("\udce9", "\ufffd")
+    assert site.name == stem
     assert not re.search(r"[+#]|\.\.", site.bus.device)
+
+
+def test_a_path_that_the_ledger_could_not_record_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="its path is not UTF-8"):
+        load(tmp_path, BUS, "caf\udce9.json")
 
 
 def test_the_default_file_comes_from_the_environment(monkeypatch):
