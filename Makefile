@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-gpu test-gpu test-cluster test-chaos soak
+.PHONY: demo test coverage lint bench bench-gpu test-gpu test-cluster test-chaos soak
 
 demo: $(VENV)/has-clearline
 	$(BIN)/clearline demo
 
 test: $(VENV)/has-test $(VENV)/has-programs
 	$(BIN)/pytest $(ARGS)
+
+coverage: export CLEARLINE_CHECKOUT = $(CURDIR)
+coverage: export PYTHONPATH := $(CURDIR)/actors:$(CURDIR)/tests/support/measured
+coverage: $(VENV)/has-test $(VENV)/has-programs
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report $$(find actors -name '*.py')
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

@@ -1,0 +1,17 @@
+"""A coverage plugin. Actors end by SIGKILL, so what they have run is saved as they go."""
+
+import threading
+import time
+
+import coverage
+
+
+def coverage_init(registry, options):
+    threading.Thread(target=keep_saving, daemon=True).start()
+
+
+def keep_saving():
+    while True:
+        time.sleep(0.3)
+        if measuring := coverage.Coverage.current():
+            measuring.save()
