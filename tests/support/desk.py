@@ -11,7 +11,7 @@ from clearline.ledger.generations import Generations
 from clearline.messages import Assignment, Known, Settle
 from clearline.records import to_json
 from clearline.results import Failure, Result, ResultModel, Timings
-from clearline.scheduler.settlement import Report, due_orders, record
+from clearline.scheduler.jobs.settlement import Report, due_orders, record
 from clearline.site.config import Discovery
 from clearline.site.loading import load_site
 from clearline.sources.spool_worker import SpoolWorker

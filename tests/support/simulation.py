@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 
-from clearline.scheduler.demand import TURN_SECS, Lane, Standing
-from clearline.scheduler.planning import LoadModel, plan
-from clearline.scheduler.residency import CellState, Price, weight
+from clearline.scheduler.planner.demand import TURN_SECS, Lane, Standing
+from clearline.scheduler.planner.planning import LoadModel, plan
+from clearline.scheduler.planner.residency import CellState, Price, weight
 from clearline.site.config import SchedulerSettings
 
 BUDGET_MIB = 13 * 1024

@@ -14,9 +14,8 @@ from clearline.ledger.database import open_ledger
 from clearline.ledger.generations import Generations
 from clearline.messages import Hello, RootHealth
 from clearline.scheduler.commits import Commits
-from clearline.scheduler.context import Context, Node, PeerLost
+from clearline.scheduler.context import Context, Launch, Node, PeerLost
 from clearline.scheduler.events import Events
-from clearline.scheduler.launch_record import Launch
 from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs.reports import ReportVerbs
 from clearline.site.loading import load_site

@@ -11,7 +11,7 @@ from clearline.errors import ClearlineError
 from clearline.executor.cell import Cell, has_working_gpu
 from clearline.ledger.database import refuse_network_share
 from clearline.records import Record
-from clearline.scheduler.seats import budget_mib, cell_settings, require_a_device, uses_gpus
+from clearline.scheduler.cells.seats import budget_mib, cell_settings, require_a_device, uses_gpus
 from clearline.site.config import ModelEntry, SiteConfig, SpoolSource
 
 

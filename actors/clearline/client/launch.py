@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clearline.errors import ClearlineError
 from clearline.scheduler.actor import SchedulerActor
-from clearline.scheduler.launch_record import Launch
+from clearline.scheduler.context import Launch
 from clearline.site.attach import NAMESPACE
 from clearline.site.config import SiteConfig
 from clearline.site.processes import actor_options

@@ -9,7 +9,7 @@ from pathlib import Path
 from clearline.client.link import Link, SiteStopped
 from clearline.errors import ClearlineError
 from clearline.ledger.database import refuse_network_share
-from clearline.scheduler.seats import require_a_device, uses_gpus
+from clearline.scheduler.cells.seats import require_a_device, uses_gpus
 from clearline.site.attach import attach
 from clearline.site.config import SiteConfig
 from clearline.site.embedded import EmbeddedRay, embedded_ray

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from clearline.client.link import Link
 from clearline.errors import ClearlineError
 from clearline.results import Failure
-from clearline.scheduler.console_views import ImageAddress
+from clearline.scheduler.monitoring.console_views import ImageAddress
 from clearline.site.attach import NAMESPACE
 
 T = TypeVar("T")

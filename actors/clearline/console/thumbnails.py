@@ -9,7 +9,7 @@ from PIL import Image
 
 from clearline.console.line import Line
 from clearline.errors import ClearlineError
-from clearline.scheduler.console_views import ImageAddress
+from clearline.scheduler.monitoring.console_views import ImageAddress
 from clearline.vision.decode import decode
 
 _AT_ONCE = 2  # images in memory

@@ -19,11 +19,10 @@ from clearline.ledger.generations import Generations
 from clearline.messages import Admit
 from clearline.scheduler.cluster import RayCluster
 from clearline.scheduler.commits import Commits
-from clearline.scheduler.context import Context
+from clearline.scheduler.context import Context, Launch
 from clearline.scheduler.crashes import CrashWatch
 from clearline.scheduler.events import Events
-from clearline.scheduler.launch_record import Launch
-from clearline.scheduler.metrics import export_metrics
+from clearline.scheduler.monitoring.metrics import export_metrics
 from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs import Verbs
 from clearline.site.whereabouts import Whereabouts

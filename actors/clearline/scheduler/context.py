@@ -9,11 +9,21 @@ from typing import Any, NamedTuple, Protocol
 from clearline.bus.port import BusPort
 from clearline.ledger.database import Database
 from clearline.ledger.generations import Generations
+from clearline.records import Record
 from clearline.scheduler.commits import Commits
 from clearline.scheduler.events import Events
-from clearline.scheduler.launch_record import Launch
 from clearline.site.config import Discovery, SiteConfig
 from clearline.work import CellSettings
+
+
+class Launch(Record, frozen=True):
+    """One run of a site, which outlives any of its schedulers."""
+
+    id: str
+    site_file: str
+    config: SiteConfig  # as last reloaded: Ray restarts an actor with its first arguments
+    address: str | None  # of the cluster, unless Ray is embedded
+    after_result: int = 0  # the newest cursor when the run began
 
 
 class PeerLost(Exception):

@@ -8,7 +8,7 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from clearline.errors import ClearlineError
 from clearline.records import Record, from_json, to_json
-from clearline.scheduler.launch_record import Launch
+from clearline.scheduler.context import Launch
 
 
 class _Lives(Record, frozen=True):

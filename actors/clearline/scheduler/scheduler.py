@@ -14,21 +14,21 @@ import asyncio
 from collections.abc import Callable
 
 from clearline.ledger import edges
-from clearline.scheduler.blame import Blame
-from clearline.scheduler.catalog import Catalog
-from clearline.scheduler.conclusions import Conclusions
+from clearline.scheduler.cells.blame import Blame
+from clearline.scheduler.cells.fleet import Fleet
+from clearline.scheduler.cells.loads import Loads
+from clearline.scheduler.cells.models import Models
 from clearline.scheduler.context import Context
-from clearline.scheduler.dispatch import Dispatcher
-from clearline.scheduler.fleet import Fleet
-from clearline.scheduler.health import Health
-from clearline.scheduler.housekeeping import Housekeeping
-from clearline.scheduler.intake import Intake
-from clearline.scheduler.lanes import Lanes
-from clearline.scheduler.loads import Loads
-from clearline.scheduler.models import Models
-from clearline.scheduler.routes import Routes
-from clearline.scheduler.settlement import Settlement
-from clearline.scheduler.sources import Sources
+from clearline.scheduler.jobs.conclusions import Conclusions
+from clearline.scheduler.jobs.dispatch import Dispatcher
+from clearline.scheduler.jobs.housekeeping import Housekeeping
+from clearline.scheduler.jobs.intake import Intake
+from clearline.scheduler.jobs.lanes import Lanes
+from clearline.scheduler.jobs.settlement import Settlement
+from clearline.scheduler.monitoring.health import Health
+from clearline.scheduler.routing.catalog import Catalog
+from clearline.scheduler.routing.routes import Routes
+from clearline.scheduler.routing.sources import Sources
 from clearline.supervised import spawn
 
 _HEARTBEAT_SECS = 1.0

@@ -10,14 +10,13 @@ from clearline.ledger.generations import Generations
 from clearline.messages import Hello
 from clearline.records import to_json
 from clearline.results import ResultSource
-from clearline.scheduler.blame import Blame
+from clearline.scheduler.cells.blame import Blame
+from clearline.scheduler.cells.fleet import Fleet
+from clearline.scheduler.cells.models import Models
 from clearline.scheduler.commits import Commits
-from clearline.scheduler.conclusions import Conclusions, Flight
-from clearline.scheduler.context import Context, Node, PeerLost
+from clearline.scheduler.context import Context, Launch, Node, PeerLost
 from clearline.scheduler.events import Events
-from clearline.scheduler.fleet import Fleet
-from clearline.scheduler.launch_record import Launch
-from clearline.scheduler.models import Models
+from clearline.scheduler.jobs.conclusions import Conclusions, Flight
 from clearline.site.loading import load_site
 from clearline.vision.outputs import Decision
 from clearline.work import Answer, Device, Loaded, Memory

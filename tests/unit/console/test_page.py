@@ -7,8 +7,13 @@ import pytest
 from clearline.ledger import search as searching
 from clearline.ledger.database import read_ledger
 from clearline.ledger.search import PAGE, search
-from clearline.scheduler.console_views import DeviceView, Overview, Resident, RouteActivity
 from clearline.scheduler.events import alarm
+from clearline.scheduler.monitoring.console_views import (
+    DeviceView,
+    Overview,
+    Resident,
+    RouteActivity,
+)
 from clearline.views import RouteStatus, Status
 from tests.support.browser import chromium, visiting
 from tests.support.pasts import Past, write_past

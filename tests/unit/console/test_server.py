@@ -12,7 +12,7 @@ from clearline.console.thumbnails import thumbnail
 from clearline.errors import ClearlineError
 from clearline.ledger.search import Search
 from clearline.messages import FileWork
-from clearline.scheduler.console_views import ImageAddress
+from clearline.scheduler.monitoring.console_views import ImageAddress
 from tests.support import cli
 from tests.support.pictures import encode, picture
 

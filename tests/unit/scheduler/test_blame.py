@@ -2,7 +2,7 @@ import asyncio
 
 from clearline.ledger import edges
 from clearline.messages import Outcomes
-from clearline.scheduler.blame import CONVICTED, RUNS_ALONE
+from clearline.scheduler.cells.blame import CONVICTED, RUNS_ALONE
 from tests.support.faults.bench import ANSWER, CELL, MEMORY, NODES, Bench, on_a_loop
 
 

@@ -13,7 +13,7 @@ import pytest
 from clearline.errors import ClearlineError
 from clearline.results import Timings
 from clearline.scheduler.events import event
-from clearline.scheduler.readings import Readings
+from clearline.scheduler.monitoring.readings import Readings
 from tests.support.sites import spool_route, trigger_route
 from tests.support.still_site import facts, in_a_loop, still_site
 

@@ -2,10 +2,10 @@ import copy
 
 import pytest
 
-from clearline.scheduler.demand import TURN_SECS, Lane, Standing
-from clearline.scheduler.eviction import Evictions
-from clearline.scheduler.planning import LoadModel, RunBatch, plan
-from clearline.scheduler.residency import CellState, Price, Session
+from clearline.scheduler.planner.demand import TURN_SECS, Lane, Standing
+from clearline.scheduler.planner.eviction import Evictions
+from clearline.scheduler.planner.planning import LoadModel, RunBatch, plan
+from clearline.scheduler.planner.residency import CellState, Price, Session
 from clearline.site.config import SchedulerSettings
 
 NOW = 1000.0

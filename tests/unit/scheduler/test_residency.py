@@ -6,9 +6,9 @@ import pytest
 
 from clearline.bundles.facts import CPU, ModelFacts
 from clearline.results import Failure
-from clearline.scheduler.capacity import Capacity
-from clearline.scheduler.models import PINNED, Measured, Tracked
-from clearline.scheduler.residency import CellState, Price
+from clearline.scheduler.cells.capacity import Capacity
+from clearline.scheduler.cells.models import PINNED, Measured, Tracked
+from clearline.scheduler.planner.residency import CellState, Price
 from clearline.work import Loaded
 
 

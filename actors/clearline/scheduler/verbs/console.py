@@ -13,15 +13,15 @@ from clearline.ledger.database import Database, read_ledger, transaction
 from clearline.ledger.search import Found, Search, search
 from clearline.ledger.trend import Interval, trend
 from clearline.messages import FileWork
-from clearline.scheduler.console_views import (
+from clearline.scheduler.cells.fleet import CellLink
+from clearline.scheduler.monitoring.console_views import (
     DeviceView,
     ImageAddress,
     Overview,
     Resident,
     RouteActivity,
 )
-from clearline.scheduler.fleet import CellLink
-from clearline.scheduler.routes import RouteState
+from clearline.scheduler.routing.routes import RouteState
 from clearline.scheduler.verbs.reports import ReportVerbs
 from clearline.states import UNDECIDED
 

@@ -4,8 +4,8 @@ import asyncio
 
 from clearline.errors import ModelError
 from clearline.executor.leases import Lease, StagedModel
-from clearline.scheduler.holds import Holds
-from clearline.scheduler.leases import Leases
+from clearline.scheduler.clients.holds import Holds
+from clearline.scheduler.clients.leases import Leases
 from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.views import HeldModel

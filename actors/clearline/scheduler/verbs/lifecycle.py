@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from clearline import views
 from clearline.errors import ClearlineError, UsageError
 from clearline.ledger import jobs, notes, results
-from clearline.scheduler.idleness import Idleness
-from clearline.scheduler.seats import require_a_device, uses_gpus
+from clearline.scheduler.cells.seats import require_a_device, uses_gpus
+from clearline.scheduler.monitoring.idleness import Idleness
 from clearline.scheduler.verbs.bus import BusVerbs
 from clearline.scheduler.verbs.jobs import JobVerbs
 from clearline.scheduler.verbs.models import ModelVerbs

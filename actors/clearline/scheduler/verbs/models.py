@@ -2,11 +2,11 @@
 
 from clearline import views
 from clearline.errors import ClearlineError, UsageError
-from clearline.scheduler.catalog import Listing
-from clearline.scheduler.holds import Holds
-from clearline.scheduler.model_views import ModelViews
-from clearline.scheduler.models import PINNED
+from clearline.scheduler.cells.models import PINNED
+from clearline.scheduler.clients.holds import Holds
+from clearline.scheduler.routing.catalog import Listing
 from clearline.scheduler.verbs.base import VerbGroup, page_of
+from clearline.scheduler.verbs.model_views import ModelViews
 
 
 class ModelVerbs(VerbGroup):

@@ -4,7 +4,7 @@ import asyncio
 import os
 
 from clearline.errors import InvalidInput, UsageError
-from clearline.scheduler.pipelines import Pipelines
+from clearline.scheduler.clients.pipelines import Pipelines
 from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs.leases import LeaseVerbs
 from clearline.sources.stream_address import StreamAddress, is_live

@@ -11,7 +11,7 @@ from clearline.errors import ClearlineError
 from clearline.ledger import jobs, results
 from clearline.ledger.results import ResultFilter, StoredResult
 from clearline.messages import Dispatch, FileWork, RouteWork
-from clearline.scheduler.fleet import CellLink
+from clearline.scheduler.cells.fleet import CellLink
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.site.config import ModelEntry, Route
 from clearline.views import Replayed

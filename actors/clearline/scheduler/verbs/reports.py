@@ -6,10 +6,10 @@ from clearline import views
 from clearline.errors import UsageError
 from clearline.ledger import jobs, results
 from clearline.ledger.results import ResultFilter, ResultPage
-from clearline.scheduler.fleet import CellLink
-from clearline.scheduler.lanes import Line
-from clearline.scheduler.measures import SUMS_OF_MS, measures
-from clearline.scheduler.models import PINNED
+from clearline.scheduler.cells.fleet import CellLink
+from clearline.scheduler.cells.models import PINNED
+from clearline.scheduler.jobs.lanes import Line
+from clearline.scheduler.monitoring.measures import SUMS_OF_MS, measures
 from clearline.scheduler.verbs.base import VerbGroup, page_of
 from clearline.states import UNDECIDED, State
 

@@ -1,0 +1,1 @@
+"""The cells, the models in them, and whose fault it is when one dies."""

@@ -1,0 +1,1 @@
+"""Work that is no job: clients' models, their leases, and pipelines."""

@@ -1,0 +1,1 @@
+"""How the site is: statuses, alarms and figures."""

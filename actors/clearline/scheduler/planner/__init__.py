@@ -1,0 +1,1 @@
+"""What to load, evict and dispatch. Nothing here does I/O or reads a clock."""

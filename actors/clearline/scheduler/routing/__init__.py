@@ -1,0 +1,1 @@
+"""The routes: which model serves each, and which source has its files."""
