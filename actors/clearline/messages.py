@@ -1,6 +1,7 @@
 """What the actors say to each other. Paths below a root are bytes, as the filesystem has them."""
 
 import pickle
+from collections.abc import Awaitable
 from pathlib import Path
 
 from msgspec.structs import astuple
@@ -50,6 +51,12 @@ class Claim(Record, frozen=True):
 class Trigger(Record, frozen=True):
     image: bytes | Claim
     correlation_id: str | None = None
+
+
+class Parcel(Record, frozen=True):
+    """A trigger whose image is in Ray's object store, so that it need not cross the scheduler."""
+
+    image: Awaitable[bytes]
 
 
 class Assignment(Record, frozen=True):
@@ -168,6 +175,7 @@ class Hello(Record, frozen=True):
     ordinal: str | None  # of its GPU on its node
     device: Device
     memory: Memory
+    stuck_secs: float = 0.0  # how long its oldest leased call has gone without progress
 
 
 class Outcomes(Batch, frozen=True):

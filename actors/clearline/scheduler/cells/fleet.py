@@ -193,6 +193,8 @@ class Fleet:
             return
         if cell.written_off:
             peer.restart()  # and yet it is alive
+        elif hello.stuck_secs > self._context.config.scheduler.batch_timeout_secs:
+            self._replace(cell, f"a client's work has hung for {hello.stuck_secs:.0f} s")
         elif cell.state:
             self.measure(cell, hello.memory)
         else:
@@ -228,9 +230,12 @@ class Fleet:
         cell.owed_since = {debt: cell.owed_since.get(debt, now) for debt in self._debts(cell)}
         for debt, since in cell.owed_since.items():
             if now - since > debt.limit_secs:
-                self._give_up_actor(cell, f"it has not {debt.what} in {debt.limit_secs:g} s")
-                self._keep(cell)
+                self._replace(cell, f"it has not {debt.what} in {debt.limit_secs:g} s")
                 return
+
+    def _replace(self, cell: CellLink, why: str) -> None:
+        self._give_up_actor(cell, why)
+        self._keep(cell)
 
     def _give_up_actor(self, cell: CellLink, why: str) -> None:
         cell.written_off = False  # it counts even if no process was ever heard from

@@ -8,7 +8,7 @@ from clearline import views
 from clearline.errors import ClearlineError
 from clearline.ledger import edges, intake, jobs, outbox
 from clearline.ledger.jobs import Job
-from clearline.messages import Trigger
+from clearline.messages import Parcel, Trigger
 from clearline.results import Result
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.states import SETTLING, State
@@ -17,8 +17,9 @@ _SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 
 
 class JobVerbs(VerbGroup):
-    async def infer(self, route: str, image: bytes) -> Result:
-        inference_id = await self._site.intake.admit_trigger(route, Trigger(image), patient=False)
+    async def infer(self, route: str, image: bytes | Parcel) -> Result:
+        trigger = image if isinstance(image, Parcel) else Trigger(image)
+        inference_id = await self._site.intake.admit_trigger(route, trigger, patient=False)
         return await self._site.settlement.result_of(inference_id)
 
     async def pause(self, route: str | None = None) -> views.Paused:
