@@ -62,11 +62,7 @@ class Preprocess(Document, frozen=True, omit_defaults=True):
 
     @property
     def normalises(self) -> bool:
-        return (self.scale, per_channel(self.mean), per_channel(self.std)) != (
-            1,
-            (0,) * 3,
-            (1,) * 3,
-        )
+        return self.scale != 1 or any(per_channel(self.mean)) or per_channel(self.std) != (1, 1, 1)
 
 
 def per_channel(value: PerChannel) -> tuple[float, float, float]:
