@@ -15,10 +15,12 @@ from clearline.bus.topics import Topics, can_carry_reply
 from clearline.errors import InvalidInput, ModelError
 from clearline.records import from_saved_json
 from clearline.vision.outputs import Detection, Outputs
+from clearline.vision.rule_kinds import Vocabulary
 from clearline.vision.rule_types import DecisionRules
 from clearline.vision.rules import check_rules, judge, validate_rules
 
 SEEN = Outputs("detection", False, detections=[Detection("cap", 0, 0.9, (0, 0, 1, 1))])
+CAPS = Vocabulary("detection", ["cap"])
 ENVELOPE = EnvelopeFormat(Topics("edge"), {})
 PATH_PIECES = (
     ". .. * [ ] [*] [0] [::0] ( ) ? @ $ .score .label 0 -1 , | & + == > =~ 'a' "
@@ -50,13 +52,13 @@ def test_a_path_that_climbs_above_the_root_holds_the_image():
     ],
 )
 def test_a_path_may_not_repeat_text_or_a_list(path):
-    with pytest.raises(ModelError, match="only numbers can be multiplied"):
-        check_rules(rules_with(path), "detection", ["cap"])
+    with pytest.raises(ModelError, match="arithmetic takes only numbers"):
+        check_rules(rules_with(path), CAPS, [])
 
 
 def test_a_path_may_multiply_numbers():
     rules = rules_with("$.detections[0].score * 100")
-    check_rules(rules, "detection", ["cap"])
+    check_rules(rules, CAPS, [])
     assert judge(SEEN, rules, {}).outcome == "CLEAR"
 
 
@@ -65,7 +67,7 @@ def test_a_path_may_multiply_numbers():
 def test_a_random_path_is_refused_or_gives_a_decision(pieces):
     rules = rules_with("$.detections" + "".join(pieces))
     with suppress(ModelError):
-        check_rules(rules, "detection", ["cap"])
+        check_rules(rules, CAPS, [])
     assert judge(SEEN, rules, {}).outcome in ("CLEAR", "HOLD")
 
 

@@ -9,6 +9,7 @@ from clearline.authoring.choices import Choices, question
 from clearline.authoring.labels import read_labels
 from clearline.bundles.model import Tensors
 from clearline.errors import UsageError
+from clearline.vision.detection import count_cells
 from clearline.vision.family_params import (
     Activation,
     AnomalyParams,
@@ -195,10 +196,7 @@ def anomalib(run: Run) -> Head:
 
 
 def _strides(cells: int, canvas: Size) -> tuple[int, ...] | None:
-    for strides in _STRIDE_SETS:
-        if cells == sum((canvas[0] // stride) * (canvas[1] // stride) for stride in strides):
-            return strides
-    return None
+    return next((each for each in _STRIDE_SETS if count_cells(canvas, each) == cells), None)
 
 
 def _check_boxes_by_row(run: Run, name: str, table: Array, layout: str, *, others: int) -> None:

@@ -156,14 +156,12 @@ def _answer(cell: Cell, model: Model, data: bytes) -> Answer:
 
 
 def _loss(pairs: dict[Path, _Pair]) -> Loss:
-    if all(before.decision.passed for before, _ in pairs.values()):
+    if all(_passes(before) for before, _ in pairs.values()):
         log.warning("Every held-out image passes, so nothing shows that a bad one still fails.")
-    # By `passed`, not the outcome, which rules still in draft make HOLD either way.
     changed = {
-        path: after.decision.passed
+        path: _passes(after)
         for path, (before, after) in pairs.items()
-        if before.decision.passed != after.decision.passed
-        or before.decision.outcome != after.decision.outcome
+        if _passes(before) != _passes(after) or before.decision.outcome != after.decision.outcome
     }
     changes = [score_change(before.outputs, after.outputs) for before, after in pairs.values()]
     return Loss(
@@ -174,6 +172,11 @@ def _loss(pairs: dict[Path, _Pair]) -> Loss:
         max_score_change=round(max(changes), 4),
         changed=sorted(map(shown, changed)),
     )
+
+
+def _passes(answer: Answer) -> bool:
+    """By the rule and not the outcome, which is HOLD either way while the rules are a draft."""
+    return answer.decision.rule == "pass"
 
 
 def score_change(before: Outputs | None, after: Outputs | None) -> float:

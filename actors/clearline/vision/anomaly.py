@@ -9,6 +9,7 @@ from clearline.vision.head import Array, Head, Overlay, Shape, activate
 from clearline.vision.outputs import Anomaly, AnomalySummary, Outputs
 from clearline.vision.picture import Size
 from clearline.vision.placement import Placement
+from clearline.vision.rule_kinds import Vocabulary
 
 
 class AnomalyHead(Head):
@@ -16,6 +17,9 @@ class AnomalyHead(Head):
         self._params = params
         self._higher = params.direction == "higherIsAnomalous"
         self._beyond = np.greater_equal if self._higher else np.less_equal
+        self.vocabulary = Vocabulary(
+            "anomaly", raw_scores=not params.is_bounded, summary=params.source != "scalar"
+        )
 
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:
         params = self._params

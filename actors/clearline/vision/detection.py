@@ -13,6 +13,7 @@ from clearline.vision.head import Array, Head, Shape, activate
 from clearline.vision.outputs import Detection, Outputs
 from clearline.vision.picture import Size
 from clearline.vision.placement import Placement
+from clearline.vision.rule_kinds import Vocabulary
 from clearline.vision.suppression import suppress
 
 _MOST_ID = 2**31
@@ -35,6 +36,7 @@ class DetectionHead(Head):
     def __init__(self, params: DetectionParams) -> None:
         self._params = params
         self.labels = params.names
+        self.vocabulary = Vocabulary("detection", self.labels)
 
     @abstractmethod
     def _find(self, arrays: Sequence[Array], canvas: Size) -> tuple[Array, Candidates]:
@@ -111,7 +113,7 @@ class YoloxGrid(Yolov5):
     """The same columns, with a row for each grid cell and the box relative to it."""
 
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:
-        cells = len(_grid(canvas, self._params.strides)) if canvas else "cells"
+        cells = count_cells(canvas, self._params.strides or ()) if canvas else "cells"
         return {self._params.output_name: (cells, self._columns())}
 
     def _find(self, arrays: Sequence[Array], canvas: Size) -> tuple[Array, Candidates]:
@@ -188,6 +190,10 @@ DETECTION_HEADS: dict[str, type[DetectionHead]] = {
     "yolov8": Yolov8,
     "endToEnd": EndToEnd,
 }
+
+
+def count_cells(canvas: Size, strides: Sequence[int]) -> int:
+    return sum((canvas[0] // stride) * (canvas[1] // stride) for stride in strides)
 
 
 @lru_cache(maxsize=32)

@@ -53,6 +53,10 @@ class OutputNames(Document, frozen=True, omit_defaults=True):
     classes: str = "classes"
     count: str | None = None
 
+    def __post_init__(self) -> None:
+        if len({self.boxes, self.scores, self.classes, self.count}) < 4:
+            raise ValueError("`boxes`, `scores`, `classes` and `count` must name different outputs")
+
 
 class DetectionParams(_Labelled, frozen=True):
     decode: Literal["yoloxGrid", "decodedBoxes", "yolov5", "yolov8", "endToEnd"] = "yoloxGrid"
@@ -77,6 +81,8 @@ class DetectionParams(_Labelled, frozen=True):
         per_box = self.decode == "decodedBoxes" and self.scores_layout == "perBox"
         if self.score_activation == "softmax" and (per_box or self.decode == "endToEnd"):
             raise ValueError("`scoreActivation` softmax needs a score for each class")
+        if self.score_activation == "softmax" and len(self.names) == 1:
+            raise ValueError("a softmax over one class is always 1; set `scoreActivation`")
 
 
 class SegmentationParams(_Labelled, frozen=True):
@@ -92,6 +98,8 @@ class SegmentationParams(_Labelled, frozen=True):
         super().__post_init__()
         if self.mode == "threshold" and self.activation == "softmax":
             raise ValueError("a softmax over one channel is always 1; set `activation`")
+        if self.activation == "sigmoid" and not 0 <= self.threshold <= 1:
+            raise ValueError("`threshold` must be within 0 to 1, as a sigmoid is")
         if self.mode == "argmax" and len(self.names) == 1:
             raise ValueError("an argmax over one class always finds it; set `mode` to threshold")
         if self.mode == "argmax" and len(set(self.names)) < len(self.names):
@@ -116,8 +124,12 @@ class AnomalyParams(Document, frozen=True, omit_defaults=True):
     output_name: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.normalization or self.activation == "sigmoid") and not 0 <= self.threshold <= 1:
+        if self.is_bounded and not 0 <= self.threshold <= 1:
             raise ValueError("`threshold` must be within 0 to 1, as the score is")
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.normalization is not None or self.activation == "sigmoid"
 
 
 FamilyParams = ClassificationParams | DetectionParams | SegmentationParams | AnomalyParams

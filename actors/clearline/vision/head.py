@@ -11,6 +11,7 @@ from clearline.vision.family_params import Activation
 from clearline.vision.outputs import Outputs
 from clearline.vision.picture import Size
 from clearline.vision.placement import Placement
+from clearline.vision.rule_kinds import Vocabulary
 
 Array = NDArray[Any]
 Shape = tuple[int | str, ...]  # a string is an axis of any length
@@ -27,7 +28,7 @@ class Overlay(NamedTuple):
 class Head(ABC):
     """Its methods take finite arrays, in the order and the shapes of `expects`."""
 
-    labels: Sequence[str] = ()  # those that can come out
+    vocabulary: Vocabulary
 
     @abstractmethod
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:

@@ -32,20 +32,19 @@ class Found(NamedTuple):
 def detect(
     grids: Sequence[Grid],
     transform: Transform,
-    *,
     score_threshold: float,
     iou_threshold: float,
-    candidate_limit: int,
+    candidate_limit: int | None = None,
 ) -> Found:
     stages = [_candidates(grid, score_threshold) for grid in grids]
     qualified = np.concatenate([scores for scores, _ in stages])
-    pool = _pool(qualified.tolist(), candidate_limit)
+    pool = _pool(qualified.tolist(), candidate_limit or len(qualified))
     scores = qualified[pool]
     corners = np.trunc(transform.to_source(np.concatenate([boxes for _, boxes in stages])[pool]))
     kept = suppress(corners, scores, None, iou_threshold, inclusive=True)
     last_pixel = [transform.source_width - 1, transform.source_height - 1] * 2
     clipped = corners[kept].clip(0, last_pixel).astype(int)
-    return Found(scores[kept].tolist(), clipped.tolist(), len(qualified) > candidate_limit)
+    return Found(scores[kept].tolist(), clipped.tolist(), len(qualified) > len(pool))
 
 
 def _candidates(grid: Grid, threshold: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -6,12 +6,24 @@ from typing import Literal, NamedTuple, get_args
 from clearline.vision.outputs import Direction, Family
 
 
+class Vocabulary(NamedTuple):
+    """What one model can say."""
+
+    family: Family
+    labels: Sequence[str] = ()
+    every_label: bool = False  # each label is in each result, whatever the image shows
+    top_k: int | None = None
+    raw_scores: bool = False  # they need not lie within 0 to 1
+    summary: bool = False  # an anomaly has one
+
+
 class Kind(NamedTuple):
     type: Literal["number", "text", "boolean", "list", "object"]
     choices: Collection[object] | None = None  # every value that it can have, if they are few
     fields: Mapping[str, "Kind"] = {}
-    item: "Kind | None" = None  # each item of a list, or field of an object with unknown names
-    most: int | None = None  # a list's greatest length
+    item: "Kind | None" = None  # each item of a list
+    most: float | None = None  # a list's greatest length, or a number's greatest value
+    countable: bool = False  # its length says something
 
     @property
     def members(self) -> list["Kind"]:
@@ -19,45 +31,49 @@ class Kind(NamedTuple):
 
 
 NUMBER, TEXT, BOOLEAN = Kind("number"), Kind("text"), Kind("boolean")
-BOX = Kind("list", item=NUMBER, most=4)
+FRACTION = Kind("number", most=1)
+BOX = Kind("list", item=FRACTION, most=4)
 
 
-def document_kind(
-    family: Family,
-    labels: Sequence[str],
-    raw_outputs: Collection[str] | None,
-    top_k: int | None,
-    summary: bool,
-) -> Kind:
+def document_kind(vocabulary: Vocabulary, raw_outputs: Collection[str]) -> Kind:
+    shapes = _object(dict.fromkeys(raw_outputs, list_of(NUMBER)))
+    family = Kind("text", [vocabulary.family])
+    return _object({"family": family, **_findings(vocabulary), "raw_shapes": shapes})
+
+
+def list_of(item: Kind, most: int | None = None) -> Kind:
+    return Kind("list", item=item, most=most, countable=True)
+
+
+def _findings(vocabulary: Vocabulary) -> dict[str, Kind]:
     """Other families' members are left out: they are always empty."""
+    labels = vocabulary.labels
     scored = {
         "label": Kind("text", labels),
         "index": Kind("number", range(len(labels))),
-        "score": NUMBER,
+        "score": NUMBER if vocabulary.raw_scores else FRACTION,
     }
-    if family == "classification":
-        most = min(top_k or len(labels), len(labels))
-        found = {"classes": Kind("list", item=_object(scored), most=most)}
-    elif family == "detection":
-        found = {"detections": Kind("list", item=_object({**scored, "box": BOX}))}
-    elif family == "segmentation":
-        segment = _object({"pixels": NUMBER, "fraction": NUMBER, "bbox": BOX})
-        found = {"segments": _object(dict.fromkeys(labels, segment))}
-    else:
-        found = {"anomaly": _anomaly(summary)}
-    shape = Kind("list", item=NUMBER)
-    shapes = (
-        _object(dict.fromkeys(raw_outputs, shape)) if raw_outputs else Kind("object", item=shape)
-    )
-    return _object({"family": Kind("text", [family]), **found, "raw_shapes": shapes})
+    match vocabulary.family:
+        case "classification":
+            most = min(vocabulary.top_k or len(labels), len(labels))
+            return {"classes": list_of(_object(scored), most)}
+        case "detection":
+            return {"detections": list_of(_object({**scored, "box": BOX}))}
+        case "segmentation":
+            segment = _object({"pixels": NUMBER, "fraction": FRACTION, "bbox": BOX})
+            by_label = dict.fromkeys(labels, segment)
+            return {"segments": Kind("object", fields=by_label, countable=True)}
+        case "anomaly":
+            return {"anomaly": _anomaly(vocabulary)}
 
 
-def _anomaly(summary: bool) -> Kind:
-    fields = {"score": NUMBER, "threshold": NUMBER, "anomalous": BOOLEAN}
+def _anomaly(vocabulary: Vocabulary) -> Kind:
+    score = NUMBER if vocabulary.raw_scores else FRACTION
+    fields = {"score": score, "threshold": score, "anomalous": BOOLEAN}
     fields["direction"] = Kind("text", get_args(Direction))
-    if summary:
-        numbers = dict.fromkeys(("min", "max", "mean", "aboveThresholdPixels", "fraction"), NUMBER)
-        fields["summary"] = _object({**numbers, "bbox": BOX})
+    if vocabulary.summary:
+        cells = {"aboveThresholdPixels": NUMBER, "fraction": FRACTION, "bbox": BOX}
+        fields["summary"] = _object({"min": score, "max": score, "mean": score, **cells})
     return _object(fields)
 
 

@@ -64,13 +64,20 @@ def find(path: str, document: Any) -> list[Any]:
     return values
 
 
+def steps_of(path: str) -> list[Any] | None:
+    """The selectors after `$`, if the path is a plain chain of them."""
+    node, steps = parse_path(path), []
+    while type(node) is jsonpath.Child:
+        steps.append(node.right)
+        node = node.left
+    return steps[::-1] if type(node) is jsonpath.Root else None
+
+
 @lru_cache(maxsize=4096)
 def _compile(path: str) -> list[Step] | None:
-    node, steps = parse_path(path), []
-    while type(node) is jsonpath.Child and (step := _step(node.right)):
-        node = node.left
-        steps.append(step)
-    return steps[::-1] if type(node) is jsonpath.Root else None
+    nodes = steps_of(path) or []
+    steps = [step for node in nodes if (step := _step(node))]
+    return steps if 0 < len(steps) == len(nodes) else None
 
 
 def _step(node: Any) -> Step | None:

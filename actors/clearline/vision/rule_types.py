@@ -19,6 +19,11 @@ class Condition(Document, frozen=True, omit_defaults=True):
     all: tuple["Condition", ...] | None = None
     any: tuple["Condition", ...] | None = None
 
+    @property
+    def counts(self) -> bool:
+        """Whether it asks how many matches there are, and not what they hold."""
+        return self.op in ("exists", "absent", "count>=")
+
 
 class DecisionRules(Document, frozen=True, omit_defaults=True):
     condition: Condition = field(name="pass")

@@ -1,7 +1,7 @@
 """Decision rules: from a model's outputs to CLEAR, HOLD or FAIL. Nothing unproven passes."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -9,10 +9,11 @@ from msgspec import UNSET
 
 from clearline.errors import ModelError
 from clearline.records import to_json
-from clearline.vision.outputs import Decision, Family, Outputs
+from clearline.vision.outputs import Decision, Outputs
 from clearline.vision.rule_check import check_number, check_test
-from clearline.vision.rule_kinds import document_kind
+from clearline.vision.rule_kinds import Vocabulary, document_kind
 from clearline.vision.rule_paths import COMPARISONS, PathError, find, is_number, parse_path
+from clearline.vision.rule_presence import check_presence
 from clearline.vision.rule_types import Condition, DecisionRules
 
 _MOST_CHILDREN = 32
@@ -55,23 +56,17 @@ def validate_rules(rules: DecisionRules) -> None:
             raise _invalid(where, error) from error
 
 
-def check_rules(
-    rules: DecisionRules,
-    family: Family,
-    labels: Sequence[str],
-    *,
-    raw_outputs: Collection[str] | None = None,
-    top_k: int | None = None,
-    summary: bool = True,
-) -> None:
-    """Refuse rules that name a field or label that never comes out, since `absent` would pass."""
-    root = document_kind(family, labels, raw_outputs, top_k, summary)
+def check_rules(rules: DecisionRules, vocabulary: Vocabulary, raw_outputs: Collection[str]) -> None:
+    """Refuse a test that would pass every image, as `absent` does for a mistyped label."""
+    root = document_kind(vocabulary, raw_outputs)
     for where, path, test in _paths(rules):
         try:
-            if test:
-                check_test(test, path, root)
-            else:
+            if test is None:
                 check_number(path, root)
+                continue
+            check_test(test, path, root)
+            if test.counts:
+                check_presence(path, vocabulary)
         except PathError as error:
             raise _invalid(where, error) from error
 

@@ -9,20 +9,21 @@ from clearline.vision.head import Array, Head, Overlay, Shape, activate
 from clearline.vision.outputs import Outputs, Segment
 from clearline.vision.picture import Size
 from clearline.vision.placement import Placement
+from clearline.vision.rule_kinds import Vocabulary
 
 
 class SegmentationHead(Head):
     def __init__(self, params: SegmentationParams) -> None:
         self._params = params
-        if (
-            params.mode == "threshold"
-        ):  # class 1 is above the threshold, and class 0 goes unreported
+        if params.mode == "threshold":
+            # Class 1 is above the threshold, and class 0 goes unreported.
             self._names: Sequence[str] = ("", params.positive_label or params.names[-1])
             self._ignored: int | None = 0
         else:
             self._names, self._ignored = params.names, params.ignore_index
         self._reported = [index for index in range(len(self._names)) if index != self._ignored]
-        self.labels = [self._names[index] for index in self._reported]
+        labels = [self._names[index] for index in self._reported]
+        self.vocabulary = Vocabulary("segmentation", labels, every_label=params.min_pixels == 0)
 
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:
         params = self._params

@@ -13,7 +13,7 @@ def suppress(
     scores: NDArray[Any],
     classes: NDArray[Any] | None,
     iou_threshold: float,
-    limit: int | None = None,
+    *,
     inclusive: bool = False,
 ) -> NDArray[np.intp]:
     """The boxes (x1, y1, x2, y2) that no better kept box of their class overlaps, best first.
@@ -22,7 +22,7 @@ def suppress(
     """
     ranking = np.argsort(-np.asarray(scores, np.float64), kind="stable")
     if len(ranking) < 2:
-        return ranking[:limit]
+        return ranking
     boxes = np.array(corners, np.float64)
     boxes[:, 2:] += inclusive
     groups = np.zeros(len(boxes)) if classes is None else np.asarray(classes)
@@ -39,8 +39,6 @@ def suppress(
     for place in np.argsort(order)[ranking].tolist():
         if dropped[place]:
             continue
-        if len(kept) == limit:
-            break
         kept.append(place)
         if ends[place] - starts[place] > 1:
             run, box = slice(starts[place], ends[place]), slice(place, place + 1)

@@ -26,6 +26,7 @@ def convolving_bundle(directory, least=0.5, batch="N"):
     directory.mkdir()
     (directory / "LICENSE").write_text("Free to use.")
     rules = {"pass": {"path": "$.classes[0].score", "op": ">=", "value": least}}
+    rules["outcomeOnPass"] = "HOLD"  # as `bundle init` drafts them
     return write_bundle(directory, graph.build(*ports), decisionRules=rules)
 
 

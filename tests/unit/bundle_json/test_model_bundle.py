@@ -58,10 +58,11 @@ def test_the_pedestrian_model_gives_the_expected_tensors_and_boxes(data, native)
     }
 
 
-def test_rules_see_the_detections_that_limit_cuts(data, tmp_path):
+@pytest.mark.parametrize("pool", [128, 2])
+def test_rules_see_the_detections_that_either_limit_cuts(data, tmp_path, pool):
     folder = shutil.copytree(data / "espdl", tmp_path / "people", copy_function=shutil.copyfile)
     manifest = json.loads((folder / "bundle.json").read_text())
-    manifest["result"]["options"]["limit"] = 2
+    manifest["result"]["options"] |= {"limit": 2, "candidate_limit": pool}
     (folder / "bundle.json").write_text(json.dumps(manifest))
     model, at_most_two = open_bundle(folder), rules(path="$.detections[2]", op="absent")
     model.adapter.check_rules(at_most_two)
@@ -76,7 +77,7 @@ def test_rules_see_the_detections_that_limit_cuts(data, tmp_path):
     payload = answer.detail.payload
     assert answer.decision.outcome == "HOLD"
     assert answer.outputs.truncated and payload["truncated"]
-    assert len(answer.outputs.detections) == len(payload["detections"]) == 2
+    assert len(answer.outputs.detections) == 2 >= len(payload["detections"])
     left, top, right, bottom = payload["detections"][0]["box"]
     pixels = np.multiply(answer.outputs.detections[0].box, [640, 480, 640, 480])
     assert pixels == pytest.approx([left, top, right - left + 1, bottom - top + 1])

@@ -7,6 +7,7 @@ from clearline.bundles.manifest.model import describe
 from clearline.bundles.manifest.schema import parse_manifest
 from clearline.errors import ModelError, UsageError
 from clearline.records import to_json
+from clearline.vision.rules import judge
 from tests.support import graphs
 from tests.support.graphs import COLOURS, STRETCH
 from tests.support.pictures import picture
@@ -14,6 +15,10 @@ from tests.support.pictures import picture
 LOGITS = {"name": "logits", "dtype": "float32", "shape": ["N", 3]}
 IMAGE = {"name": "input", "dtype": "float32", "shape": graphs.IMAGE}
 SAMPLE = {"input": "in.bin", "expected": "out.json"}
+
+
+def family(name, **params):
+    return {"family": name, "familyParams": params}
 
 
 def absent(path):
@@ -60,6 +65,9 @@ def test_what_is_not_a_manifest_is_refused(data):
         ({"family": "detection"}, "`strides` is needed"),
         ({"family": "detection", "familyParams": {"numClasses": 1, "strides": [5]}}, "divide"),
         ({"family": "anomaly", "familyParams": {"threshold": 1}}, r"should give \[\]"),
+        (family("detection", numClasses=1, decode="yolov8", scoreActivation="softmax"), "always 1"),
+        (family("detection", numClasses=1, outputNames={"classes": "scores"}), "different"),
+        (family("segmentation", numClasses=1, activation="sigmoid", threshold=128), "0 to 1"),
         ({"preprocess": {"resize": {}}}, "`width` and `height`"),
         ({"preprocess": {"resize": {"width": 32, "height": 16}}}, r"give \[3, 16, 32\]"),
         ({"preprocess": {**STRETCH, "layout": "NHWC"}}, "layout"),
@@ -88,6 +96,34 @@ def test_a_mistake_is_refused_by_its_key(tmp_path, keys, cause):
 def test_a_bundles_own_rules_must_fit_its_model(tmp_path, bundle, params, path):
     with pytest.raises(ModelError, match="RULES_INVALID"):
         describe(bundle(tmp_path, familyParams=params, decisionRules=absent(path)), "sha256:test")
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "selective"),
+    [
+        ("classification", "$.classes[?(@.label == 'green')]", {"topK": 1}),
+        ("classification", "$.classes[?(@.label == 'green')]", {"scoreThreshold": 0.5}),
+        ("segmentation", "$.segments.green", {"minPixels": 1}),
+    ],
+)
+def test_a_label_exists_only_where_it_can_be_left_out(tmp_path, run, name, path, selective):
+    bundle = graphs.colour_bundle if name == "classification" else graphs.segmentation_bundle
+    rules = {"pass": {"path": path, "op": "exists"}}
+    with pytest.raises(ModelError, match="RULES_INVALID"):
+        describe(bundle(tmp_path, decisionRules=rules), "sha256:test")
+    keys = family(name, labels=COLOURS, **selective)
+    model = describe(bundle(tmp_path, decisionRules=rules, **keys), "sha256:test")
+    for colour, outcome in (((0, 255, 0), "CLEAR"), ((255, 0, 0), "HOLD")):
+        outputs = model.adapter.interpret(*run(model, picture(colour))).outputs
+        assert judge(outputs, model.facts.rules, {}).outcome == outcome
+
+
+def test_a_huge_grid_is_counted_without_being_built(tmp_path):
+    keys = family("detection", numClasses=1, strides=[1] * 8)
+    keys["inputs"] = [{**IMAGE, "shape": [1, 3, 10**6, 10**6]}]
+    bundle = graphs.colour_bundle(tmp_path, preprocess={"resize": {"mode": "none"}}, **keys)
+    with pytest.raises(ModelError, match=f"should give .{8 * 10**12}, 6"):
+        describe(bundle, "sha256:test")
 
 
 def test_a_second_input_is_given_as_a_tensor(tmp_path):

@@ -9,6 +9,7 @@ from jsonpath_ng.ext import parse
 
 from clearline.errors import ModelError
 from clearline.vision.outputs import Decision, Detection, Outputs
+from clearline.vision.rule_kinds import Vocabulary
 from clearline.vision.rule_paths import find
 from clearline.vision.rule_types import DecisionRules
 from clearline.vision.rules import check_rules, judge, validate_rules
@@ -28,6 +29,16 @@ def leaf(path, op, *value):
 
 def rules(condition, **keys):
     return msgspec.convert({"pass": condition, "outcomeOnFail": "FAIL", **keys}, DecisionRules)
+
+
+def check(rules, family):
+    vocabulary = Vocabulary(family, LABELS, every_label=family != "detection", summary=True)
+    check_rules(rules, vocabulary, ["logits"])
+
+
+def family_of(condition):
+    families = {"$.cl": "classification", "$.de": "detection", "$.se": "segmentation"}
+    return families.get(condition["path"][:4], "anomaly")
 
 
 def decide(condition, **keys):
@@ -160,7 +171,66 @@ def test_malformed_rules_are_refused(condition, cause):
 )
 def test_rules_that_could_never_match_are_refused(family, condition, cause):
     with pytest.raises(ModelError, match=f"RULES_INVALID.*{cause}"):
-        check_rules(rules({"any": [condition]}), family, LABELS)
+        check(rules({"any": [condition]}), family)
+
+
+@pytest.mark.parametrize(
+    ("condition", "cause"),
+    [
+        (leaf("$.detections[?(@.label == 'dent' && @.score > 80)]", "absent"), "per cent"),
+        (leaf("$.detections[?(@.box[2] * @.box[3] >= 400)]", "absent"), "never above 1"),
+        (leaf("$.detections[?(@.box[1] < 50)]", "exists"), "in pixels"),
+        (leaf("$.segments.dent.fraction", "<", 5), "per cent"),
+        (leaf("$.segments.dent.fraction * 100", "<", 500), "never above 100"),
+        (leaf("$.anomaly.score", "<", 50), "per cent"),
+        (leaf(f"{DENTS}.`len`", "<=", 5), "does not count"),
+        (leaf(f"{DENTS}.label.`len`", "<=", 5), "does not count"),
+        (leaf("$.detections[?(@.label == 'dent' && @.label == 'cap')]", "absent"), "both"),
+        (leaf("$.detections[?(@.label =~ '^(cap|dint)$')]", "absent"), "mean 'dent'"),
+        (leaf("$.detections[?(@.label =~ 1)]", "absent"), "in quotes"),
+        (leaf("$.detections[?(@.score - margin > 0)]", "absent"), "only numbers"),
+        (leaf("$.detections[?(@.label > @.score)]", "absent"), "needs type number"),
+        (leaf("$.detections[1:1]", "absent"), "match anything"),
+        (leaf("$.detections[::0]", "absent"), "match anything"),
+        (leaf("$.segments.cap.pixels * 2 + $.segments.dent.pixels", "<", 9), "would be read as"),
+        (leaf("$.segments.cap", "exists"), "even with no pixels"),
+        (leaf("$.segments.cap.bbox", "exists"), "even with no pixels"),
+        (leaf("$.segments.*", "count>=", 2), "even with no pixels"),
+        (leaf("$.segments", "exists"), "always there"),
+        (leaf("$.classes[?(@.label == 'cap')]", "exists"), "every class is listed"),
+        (leaf("$.classes[?(@.label == 'cap' || index == 1)].score", "exists"), "every class"),
+    ],
+)
+def test_a_slip_that_would_clear_a_bad_image_is_refused(condition, cause):
+    with pytest.raises(ModelError, match=f"RULES_INVALID.*{cause}"):
+        check(rules(condition), family_of(condition))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        leaf("$.detections[?(@.score > 0.5 && @.score <= 1)]", "absent"),
+        leaf("$.detections[?(@.box[0] + @.box[2] * 640 > 600)]", "absent"),
+        leaf("$.detections[?(@.label =~ '^(cap|d[eé].*)$')]", "absent"),
+        leaf("$.detections[-2:]", "absent"),
+        leaf("$.detections[?(@.score > 2)]", "exists"),
+        leaf("$.segments.dent.pixels", "<", 500),
+        leaf("$.segments[?(@.pixels > 0)]", "count>=", 2),
+        leaf("$.segments.`len`", "==", 3),
+        leaf("$.segments.`keys`", "!=", "dent"),
+        leaf("$.segments.dent.pixels + $.segments.cap.pixels * 2", "<", 9),
+        leaf("$.classes[?(@.label == 'cap' && @.score > 0.9)]", "exists"),
+        leaf("$.classes[?(@.label == $.classes[0].label)]", "exists"),
+    ],
+)
+def test_what_only_resembles_a_slip_is_accepted(condition):
+    assert check(rules(condition), family_of(condition)) is None
+
+
+def test_arithmetic_that_is_accepted_is_what_it_looks_like():
+    total = "$.detections[0].score + $.detections[1].score - $.detections[0].box[3] * 2"
+    check(rules(TRUE, confidence=total), "detection")
+    assert decide(TRUE, confidence=total).confidence == pytest.approx(0.9 + 0.6 - 0.5 * 2)
 
 
 @pytest.mark.parametrize(
@@ -181,10 +251,10 @@ def test_rules_that_could_never_match_are_refused(family, condition, cause):
     ],
 )
 def test_sound_rules_are_accepted_until_a_letter_is_wrong(family, path):
-    check_rules(rules(leaf(path, "<", 1), confidence=path), family, LABELS)
+    check(rules(leaf(path, "<", 1), confidence=path), family)
     mistyped = path.replace("s", "z", 1) if family != "anomaly" else path + "z"
     with pytest.raises(ModelError, match="confidence"):
-        check_rules(rules(leaf(path, "<", 1), confidence=mistyped), family, LABELS)
+        check(rules(leaf(path, "<", 1), confidence=mistyped), family)
 
 
 def test_rules_caps_and_manifests_load_no_array_library():

@@ -16,9 +16,8 @@ def iou(a, b, extra):
     st.sampled_from([0, 0.25, 0.5, 1]),
     st.booleans(),
     st.booleans(),
-    st.none() | st.integers(0, 20),
 )
-def test_suppression_agrees_with_the_textbook_loop(count, threshold, by_class, inclusive, limit):
+def test_suppression_agrees_with_the_textbook_loop(count, threshold, by_class, inclusive):
     random = np.random.default_rng(count)
     near = random.integers(0, 16, (count, 2))
     corners = np.hstack([near, near + random.integers(0, 9, (count, 2))])
@@ -29,5 +28,5 @@ def test_suppression_agrees_with_the_textbook_loop(count, threshold, by_class, i
         rivals = [k for k in expected if classes[k] == classes[i]]
         if all(iou(corners[i], corners[k], inclusive) <= threshold for k in rivals):
             expected.append(i)
-    kept = suppress(corners, scores, classes if by_class else None, threshold, limit, inclusive)
-    assert kept.tolist() == expected[:limit]
+    kept = suppress(corners, scores, classes if by_class else None, threshold, inclusive=inclusive)
+    assert kept.tolist() == expected

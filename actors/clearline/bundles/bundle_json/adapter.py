@@ -1,6 +1,7 @@
 """The built-in input and result adapters of `bundle.json` models."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -20,9 +21,10 @@ from clearline.errors import InvalidInput, ModelError
 from clearline.vision import pico
 from clearline.vision.decode import decode
 from clearline.vision.head import activate
-from clearline.vision.outputs import ClassScore, Detection, Outputs
+from clearline.vision.outputs import Box, ClassScore, Detection, Outputs
 from clearline.vision.picture import Picture
 from clearline.vision.quantised import Sampler, Transform, dequantise
+from clearline.vision.rule_kinds import Vocabulary
 from clearline.vision.rule_types import DecisionRules
 from clearline.vision.rules import check_rules
 
@@ -117,14 +119,16 @@ class BundleJsonAdapter:
         return Reading(None, {"kind": "raw"})
 
     def check_rules(self, rules: DecisionRules) -> None:
-        result, raw = self._result, self.manifest.outputs
+        result, labels = self._result, self._labels
         if isinstance(result, ClassificationOptions):
-            check_rules(rules, "classification", self._labels, raw_outputs=raw, top_k=result.top)
+            raw = result.activation == "identity"
+            said = Vocabulary("classification", labels, result.top == len(labels), result.top, raw)
         elif isinstance(result, PicoOptions):
-            check_rules(rules, "detection", self._labels, raw_outputs=raw)
+            said = Vocabulary("detection", labels)
         else:
             kind = self.manifest.result.type
             raise ModelError("RULES_INVALID", f"a {kind!r} result has nothing for rules to read")
+        check_rules(rules, said, self.manifest.outputs)
 
     def _classify(self, options: ClassificationOptions, tensors: Tensors) -> Reading:
         exponents = self.manifest.outputs[options.tensor].exponents
@@ -152,31 +156,29 @@ class BundleJsonAdapter:
             )
             for stage in options.stages
         ]
-        found = pico.detect(
-            grids,
-            transform,
-            score_threshold=options.score_threshold,
-            iou_threshold=options.iou_threshold,
-            candidate_limit=options.candidate_limit,
+        detect = partial(
+            pico.detect, grids, transform, options.score_threshold, options.iou_threshold
         )
+        found = detect(options.candidate_limit)
         located = [
             Located(id=0, label=options.label, score=score, box=corners)
             for score, corners in zip(found.scores, found.corners, strict=True)
         ]
-        width, height = transform.source_width, transform.source_height
-        # `limit` is a size cap, so rules see every survivor and the cell cuts the list afterwards.
-        detections = [_as_detection(one, width, height) for one in located]
-        return Reading(
-            Outputs("detection", found.overflowed, detections=detections),
-            Detections(
-                kind="detection",
-                coordinates="source_pixels",
-                width=width,
-                height=height,
-                truncated=found.overflowed or len(located) > options.limit,
-                detections=located[: options.limit],
-            ),
+        payload = Detections(
+            kind="detection",
+            coordinates="source_pixels",
+            width=transform.source_width,
+            height=transform.source_height,
+            truncated=found.overflowed or len(located) > options.limit,
+            detections=located[: options.limit],
         )
+        # Both limits are size caps, so the rules see every box and the cell cuts the list later.
+        uncapped = detect() if found.overflowed else found
+        detections = [
+            Detection(options.label, 0, score, _as_box(corners, transform))
+            for score, corners in zip(uncapped.scores, uncapped.corners, strict=True)
+        ]
+        return Reading(Outputs("detection", False, detections=detections), payload)
 
 
 def sampler_for(name: str, port: TensorPort, options: Mapping[str, object]) -> Sampler:
@@ -204,7 +206,7 @@ def as_tensor(name: str, port: TensorPort, value: Input) -> NDArray[Any]:
     raise InvalidInput("INPUT_MISMATCH", f"{name!r} takes {wanted}, not {given}")
 
 
-def _as_detection(found: Located, width: int, height: int) -> Detection:
-    left, top, right, bottom = found["box"]
-    box = (left / width, top / height, (right - left + 1) / width, (bottom - top + 1) / height)
-    return Detection(found["label"], found["id"], found["score"], box)
+def _as_box(corners: list[int], transform: Transform) -> Box:
+    left, top, right, bottom = corners
+    width, height = transform.source_width, transform.source_height
+    return left / width, top / height, (right - left + 1) / width, (bottom - top + 1) / height

@@ -30,7 +30,6 @@ from clearline.vision.segmentation import SegmentationHead
 
 class ManifestAdapter:
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
         self.params = manifest.params
         self._head = _head_for(self.params)
         self.ports = Ports(manifest, self._head)
@@ -62,15 +61,7 @@ class ManifestAdapter:
         return self._head.overlay(self._sound(tensors, placement), placement)
 
     def check_rules(self, rules: DecisionRules) -> None:
-        params = self.params
-        check_rules(
-            rules,
-            self._manifest.family,
-            self._head.labels,
-            raw_outputs=self.ports.outputs,
-            top_k=params.top_k if isinstance(params, ClassificationParams) else None,
-            summary=isinstance(params, AnomalyParams) and params.source != "scalar",
-        )
+        check_rules(rules, self._head.vocabulary, self.ports.outputs)
 
     def _sound(self, tensors: Tensors, placement: Placement) -> list[Array]:
         """The outputs that the head reads, proven finite and of the right shape."""
