@@ -18,6 +18,7 @@ class CellSettings(Record, frozen=True, kw_only=True):
     threads_per_run: int = 1  # above 1, a lone run is faster and many runs are slower
     max_batch_size: int = 32
     load_concurrency: int = 1
+    normalise_on_gpu: bool = False
 
 
 class Device(Record, frozen=True):

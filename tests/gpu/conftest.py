@@ -11,8 +11,8 @@ def _needs_gpu():
         pytest.skip("no NVIDIA GPU on which ONNX Runtime's CUDA provider works")
 
 
-@pytest.fixture
-def gpu_cell(tmp_path):
+@pytest.fixture(params=[False, True], ids=["plain", "normaliseOnGpu"])
+def gpu_cell(tmp_path, request):
     settings = {"providers": (CUDA,), "required_provider": CUDA, "allow_cpu_only": False}
-    with open_cell(tmp_path, gpu=0, **settings) as cell:
+    with open_cell(tmp_path, gpu=0, normalise_on_gpu=request.param, **settings) as cell:
         yield cell

@@ -8,6 +8,7 @@ import pytest
 from clearline.bundles.facts import CUDA
 from tests.support import graphs
 from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged
+from tests.support.pixels import ECHOES, assert_echoed, echo_model, mixed_work
 
 # Our own kernel writes through a null pointer, in the context that ONNX Runtime uses too.
 FAULT = """
@@ -79,6 +80,14 @@ def test_cuda_answers_as_the_cpu_does(gpu_cell, tmp_path, family, count):
         assert got.decision.outcome == want.decision.outcome
         for name, tensor in want.detail.tensors.items():
             np.testing.assert_allclose(got.detail.tensors[name], tensor, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("gpu_cell", [True], indirect=True)
+@pytest.mark.parametrize("case", ECHOES)
+def test_the_card_normalises_to_the_very_same_tensor(gpu_cell, tmp_path, case):
+    model, items = echo_model(tmp_path / "echo", **ECHOES[case]), mixed_work(200)
+    assert_echoed(model, items, answers(gpu_cell, model, items))
+    assert gpu_cell._resident[model.facts.digest].takes_pixels
 
 
 def test_nvml_sees_a_model_come_and_go(gpu_cell, heavy):

@@ -58,7 +58,10 @@ class Executor:
         return self._name
 
     async def hello(self) -> Hello:
-        return self._hello()
+        cell = self._cell
+        return Hello(
+            self._id, self._started, self._ordinal, cell.device, cell.memory(), cell.stuck_secs()
+        )
 
     async def load(self, message: Load) -> LoadOutcome:
         self._require_current(message.started)
@@ -128,9 +131,6 @@ class Executor:
             self._sources.pop(part.source, None)
             silent = Failure(ROOT_UNREACHABLE, "its source does not answer", "transient")
             return [silent] * len(part.files)
-
-    def _hello(self) -> Hello:
-        return Hello(self._id, self._started, self._ordinal, self._cell.device, self._cell.memory())
 
     def _require_current(self, started: int) -> None:
         if started != self._started:

@@ -2,20 +2,25 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from clearline.bundles.model import Tensors
 from clearline.errors import ModelError
 from clearline.executor.failures import OUT_OF_MEMORY, classify
-from clearline.executor.sessions import Session
 from clearline.results import Failure
 
 Signature = dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each input
 
 # cuDNN plans anew for each shape, so a GPU sees only these batch sizes and its largest.
 _GPU_SIZES = (1, 4, 16)
+
+
+class Runnable(Protocol):
+    fixed_batch: int | None
+
+    def run(self, feeds: Tensors) -> Tensors: ...
 
 
 class Ran(NamedTuple):
@@ -31,7 +36,7 @@ def has_batch_axis(feeds: Tensors) -> bool:
     return all(array.shape[:1] == (1,) for array in feeds.values())
 
 
-def run_together(session: Session, items: Sequence[Tensors], size: int = 1) -> list[Tensors]:
+def run_together(session: Runnable, items: Sequence[Tensors], size: int = 1) -> list[Tensors]:
     """One run, filled with copies of the last item up to `size` or the graph's fixed batch."""
     size = session.fixed_batch or max(size, len(items))
     if len(items) == 1 and (size == 1 or not has_batch_axis(items[0])):
@@ -51,7 +56,7 @@ def run_together(session: Session, items: Sequence[Tensors], size: int = 1) -> l
 class Batcher:
     """Forms the runs of one session. Only items like those that warmup tried share a run."""
 
-    def __init__(self, session: Session, proven: Signature | None, most: int, *, pad: bool) -> None:
+    def __init__(self, session: Runnable, proven: list[Signature], most: int, *, pad: bool) -> None:
         self.session = session
         self.most = (session.fixed_batch or most) if proven else 1  # items in one run
         self._proven = proven
@@ -63,8 +68,10 @@ class Batcher:
         return [*(size for size in _GPU_SIZES if size < self.most), self.most]
 
     def run(self, items: Sequence[Tensors]) -> list[Ran | Failure]:
-        alike = [at for at, feeds in enumerate(items) if signature_of(feeds) == self._proven]
-        shared = dict(zip(alike, self._run_all([items[at] for at in alike]), strict=True))
+        shared: dict[int, Ran | Failure] = {}
+        for signature in self._proven:
+            alike = [at for at, feeds in enumerate(items) if signature_of(feeds) == signature]
+            shared.update(zip(alike, self._run_all([items[at] for at in alike]), strict=True))
         return [shared.get(at) or self._run_once([feeds])[0] for at, feeds in enumerate(items)]
 
     def _run_all(self, items: list[Tensors]) -> list[Ran | Failure]:

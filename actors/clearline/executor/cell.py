@@ -47,6 +47,10 @@ class Cell:
             mapped = sum(resident.mapped_bytes for resident in self._resident.values())
         return self._hardware.memory(mapped)
 
+    def stuck_secs(self) -> float:
+        """How long the oldest work has been on a worker. Time in the queue does not count."""
+        return self._pipeline.stuck_secs()
+
     def load(self, model: Model) -> Future[Loaded]:
         """Make a model resident, unless it is. The future may raise `ModelError`."""
         with self._lock:

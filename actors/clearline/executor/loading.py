@@ -10,12 +10,13 @@ from typing import NamedTuple
 from clearline.bundles.facts import CPU, CUDA
 from clearline.bundles.model import Model
 from clearline.errors import ModelError
-from clearline.executor.batching import Batcher, signature_of
+from clearline.executor.batching import Batcher, Runnable, Signature, signature_of
 from clearline.executor.devices import MIB, Card, Host, Watch, mapped_bytes, trim_heap
+from clearline.executor.pixels import PixelSession, can_take_pixels
 from clearline.executor.providers import providers_for
 from clearline.executor.receipts import Receipt, Shelf
 from clearline.executor.sessions import RUNTIME_VERSION, Session
-from clearline.executor.warmup import Probes, check_goldens, warm_sizes
+from clearline.executor.warmup import Probes, check_goldens, prove_pixels, warm_sizes
 from clearline.work import CellSettings, Loaded
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Resident:
     model: Model
     batcher: Batcher
     loaded: Loaded
+    takes_pixels: bool
     run_seconds: float  # processor time that one item's run takes from a worker
     mapped_bytes: int
 
@@ -47,20 +49,19 @@ class Loader:
     def __init__(self, model: Model, settings: CellSettings, hardware: Host | Card) -> None:
         self._model = model
         self._hardware = hardware
-        self._on_gpu = hardware.ordinal is not None
-        self._session = functools.partial(Session, model, settings, hardware.ordinal)
-        providers = providers_for(model.facts, settings, hardware.ordinal)
+        self._gpu = hardware.ordinal
+        self._on_gpu = self._gpu is not None
+        self._session = functools.partial(Session, model, settings, self._gpu)
+        providers = providers_for(model.facts, settings, self._gpu)
         self._can_save = set(providers) <= {CPU, CUDA}  # TensorRT's engines are not a graph
-        self._shelf = Shelf(model, providers, hardware.kind)
+        self._tries_pixels = settings.normalise_on_gpu and can_take_pixels(model)
+        self._shelf = Shelf(model, providers, hardware.kind, self._tries_pixels)
 
     def load(self, max_batch_size: int) -> Resident:
         started = time.perf_counter()
         with Watch(self._hardware) as watch:
             session, receipt, first = self._reopen() or self._open_first()
-            proven = receipt.signature if receipt.batches else None
-            batcher = Batcher(session, proven, max_batch_size, pad=self._on_gpu)
-            if self._on_gpu:
-                warm_sizes(batcher, receipt.signature)
+            batcher = self._warm_batcher(session, receipt, max_batch_size)
             if first:
                 trim_heap()
         mapped = 0 if self._on_gpu else receipt.mapped_bytes
@@ -76,7 +77,19 @@ class Loader:
             peak_mib=math.ceil(max(watch.peak + mapped, steady) / MIB),
         )
         run_seconds = 0 if self._on_gpu else receipt.run_seconds
-        return Resident(self._model, batcher, loaded, run_seconds, mapped)
+        takes_pixels = receipt.pixel_signature is not None
+        return Resident(self._model, batcher, loaded, takes_pixels, run_seconds, mapped)
+
+    def _warm_batcher(self, plain: Session, receipt: Receipt, most: int) -> Batcher:
+        session: Runnable = plain
+        signatures = [receipt.signature]
+        if self._gpu is not None and receipt.pixel_signature:
+            session = PixelSession(self._model, plain, self._gpu)
+            signatures.append(receipt.pixel_signature)
+        batcher = Batcher(session, signatures if receipt.batches else [], most, pad=self._on_gpu)
+        if self._on_gpu:
+            warm_sizes(batcher, receipt.pixel_signature or receipt.signature)
+        return batcher
 
     def _reopen(self) -> _Opened | None:
         if not (receipt := self._shelf.receipt()):
@@ -123,10 +136,19 @@ class Loader:
             optimised=optimised,
             batches=self._batching_pays(session, probes) and probes.agree_together(session),
             signature=signature_of(probes.inputs[0]),
+            pixel_signature=self._prove_pixels(session),
             run_seconds=probes.run_seconds,
             mapped_bytes=mapped_bytes(self._shelf.weights) if optimised else 0,
         )
         return _Opened(session, receipt, first=True)
+
+    def _prove_pixels(self, session: Session) -> Signature | None:
+        if self._gpu is None or not self._tries_pixels:
+            return None
+        signature = prove_pixels(self._model, session, self._gpu)
+        if not signature:
+            log.info("%s is normalised on the CPU, to keep its answers", self._model.facts.id)
+        return signature
 
     def _saved_or_plain(self, probes: Probes) -> tuple[Session, bool]:
         if (session := self._saved_session()) and probes.agree_alone(session):

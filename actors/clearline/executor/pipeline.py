@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -68,6 +69,7 @@ class Pipeline:
         self._cores = threading.Semaphore(threads)
         self._tickets: PriorityQueue[_Ticket] = PriorityQueue()
         self._numbers = itertools.count()
+        self._slices_begun: dict[int, float] = {}  # by worker thread
         self._workers = [
             threading.Thread(target=self._serve, name=f"cell-work-{number}", daemon=True)
             for number in range(runner.workers)
@@ -84,6 +86,10 @@ class Pipeline:
             self._tickets.put(_Ticket(rank, next(self._numbers), batch))
         return batch.future
 
+    def stuck_secs(self) -> float:
+        now = time.monotonic()
+        return now - min(self._slices_begun.copy().values(), default=now)
+
     def close(self) -> None:
         """Finish what has been submitted, then stop."""
         for _ in self._workers:
@@ -99,7 +105,10 @@ class Pipeline:
     def _redeem(self, ticket: _Ticket) -> bool:
         if not (batch := ticket.batch):
             return False
-        batch.record(self._work_on_slice(batch))
+        self._slices_begun[threading.get_ident()] = time.monotonic()
+        outcomes = self._work_on_slice(batch)
+        del self._slices_begun[threading.get_ident()]
+        batch.record(outcomes)
         if batch.unclaimed:
             self._tickets.put(ticket)
         return True
@@ -127,7 +136,7 @@ def _prepare_slice(batch: _Batch) -> tuple[dict[int, Ready], dict[int, Outcome]]
     while len(ready) < batch.share and (seconds < _SLICE_SECONDS or len(ready) % full):
         if (at := batch.claim()) is None:
             break
-        item = prepare(resident.model, batch.items[at])
+        item = prepare(resident.model, batch.items[at], as_pixels=resident.takes_pixels)
         if isinstance(item, Failure):
             failed[at] = item
         else:

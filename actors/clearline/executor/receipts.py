@@ -26,6 +26,7 @@ class Receipt(Record, frozen=True, kw_only=True):
     optimised: bool  # the saved graph reproduced the plain one
     batches: bool  # so did a batch, and batching pays
     signature: Signature  # of the items that showed it
+    pixel_signature: Signature | None  # of 8-bit pixels, if they too reproduced the plain path
     run_seconds: float  # processor time for one item
     mapped_bytes: int  # of weights that a session maps from their file
 

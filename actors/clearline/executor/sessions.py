@@ -4,12 +4,14 @@ import contextlib
 import functools
 import io
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import onnxruntime as ort
 
-from clearline.bundles.facts import CUDA, ModelFacts
+from clearline.bundles.facts import CUDA, ModelFacts, Provider
 from clearline.bundles.model import Model, Port, Tensors
 from clearline.errors import ModelError
 from clearline.executor.failures import blaming_model
@@ -47,16 +49,11 @@ class Session:
         """Optimise the bundle's graph, perhaps saving the result, or open one saved earlier."""
         _check_runtime(model.facts)
         wanted = providers_for(model.facts, settings, gpu)
-        options = _options(settings, save_as)
+        options = _options(settings.threads_per_run, save_as)
         if saved:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         with blaming_model("MODEL_LOAD_FAILED", f"the graph of {model.facts.id} does not load"):
-            self._runtime = ort.InferenceSession(
-                str(saved or model.graph),
-                options,
-                [(name, provider_options(name, gpu)) for name in wanted],
-                enable_fallback=False,  # neither now nor in a later run may it move to the CPU
-            )
+            self._runtime = open_graph(saved or model.graph, wanted, gpu, options)
         self.providers: tuple[str, ...] = tuple(self._runtime.get_providers())
         check_providers(self.providers, model.facts, settings)
         _check_ports(model, self._runtime.get_inputs(), self._runtime.get_outputs())
@@ -65,6 +62,33 @@ class Session:
 
     def run(self, feeds: Tensors) -> Tensors:
         return dict(zip(self._outputs, self._runtime.run(self._outputs, feeds), strict=True))
+
+    def new_binding(self) -> ort.IOBinding:
+        return self._runtime.io_binding()
+
+    def run_bound(self, binding: ort.IOBinding, feeds: Mapping[str, ort.OrtValue]) -> Tensors:
+        """Run on tensors that are on the device already."""
+        # A binding copies an input that a node on the CPU reads, and that copy must not go stale.
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in self._outputs:  # afresh, as shapes may vary and the last ones are still in use
+            binding.bind_output(name)
+        self._runtime.run_with_iobinding(binding)
+        return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
+
+
+def open_graph(
+    graph: Path | bytes,
+    providers: Sequence[Provider],
+    gpu: int | None,
+    options: ort.SessionOptions | None = None,
+) -> ort.InferenceSession:
+    return ort.InferenceSession(
+        graph,
+        options or _options(threads=1),
+        [(name, provider_options(name, gpu)) for name in providers],
+        enable_fallback=False,  # neither now nor in a later run may it move to the CPU
+    )
 
 
 @functools.cache
@@ -76,7 +100,6 @@ def preload_cuda() -> None:
 
 def cuda_works() -> bool:
     """Whether a convolution, which needs the driver, CUDA and cuDNN, runs on the first card."""
-    import numpy as np
     from onnx import parser
 
     if CUDA not in ort.get_available_providers():
@@ -87,19 +110,17 @@ def cuda_works() -> bool:
         "probe (float[1,1,3,3] x) => (float[1,1,1,1] y) { y = Conv(x, x) }"
     )
     try:
-        session = ort.InferenceSession(
-            graph.SerializeToString(), providers=[CUDA], enable_fallback=False
-        )
+        session = open_graph(graph.SerializeToString(), [CUDA], 0)
         session.run(None, {"x": np.ones((1, 1, 3, 3), np.float32)})
     except Exception:  # noqa: BLE001  (whatever went wrong, the answer is no)
         return False
     return CUDA in session.get_providers()
 
 
-def _options(settings: CellSettings, save_as: Path | None) -> ort.SessionOptions:
+def _options(threads: int, save_as: Path | None = None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = settings.threads_per_run
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # An arena would keep each model's largest run for good; the heap is shared by all models.
     options.enable_cpu_mem_arena = False

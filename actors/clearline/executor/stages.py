@@ -10,6 +10,7 @@ from clearline.bundles.model import Model, Prepared, Reading
 from clearline.errors import InvalidInput
 from clearline.executor.batching import Ran
 from clearline.executor.failures import classify
+from clearline.executor.pixels import prepare_pixels
 from clearline.results import Failure
 from clearline.vision.caps import cap
 from clearline.vision.rules import judge
@@ -21,15 +22,16 @@ class Ready(NamedTuple):
     ms: float
 
 
-def prepare(model: Model, work: Work) -> Ready | Failure:
+def prepare(model: Model, work: Work, *, as_pixels: bool) -> Ready | Failure:
     started = time.perf_counter()
     try:
         if work.sha256:
             _check_digest(work)
         if work.prepared:
-            prepared = Prepared(
-                {name: np.asarray(array) for name, array in work.inputs.items()}, {}
-            )
+            feeds = {name: np.asarray(array) for name, array in work.inputs.items()}
+            prepared = Prepared(feeds, {})
+        elif as_pixels:
+            prepared = prepare_pixels(model, work.inputs)
         else:
             prepared = model.adapter.prepare(work.inputs)
     except Exception as error:  # noqa: BLE001  (no item may harm its neighbours)

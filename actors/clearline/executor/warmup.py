@@ -10,14 +10,22 @@ from numpy.typing import NDArray
 
 from clearline.bundles.model import Model, Tensors
 from clearline.errors import InvalidInput
-from clearline.executor.batching import Batcher, Signature, has_batch_axis, run_together
+from clearline.executor.batching import (
+    Batcher,
+    Signature,
+    has_batch_axis,
+    run_together,
+    signature_of,
+)
 from clearline.executor.failures import blames_device, blaming_model, classify, raise_for
+from clearline.executor.pixels import PIXELS, PixelSession, prepare_pixels
 from clearline.executor.sessions import Session
 from clearline.results import Failure
 
 # A graph that scales by the range of its whole batch gives itself away on differing ranges.
 _FLOAT_RANGES = ((0, 1), (-3, 3), (0, 255))
 _INTEGER_RANGES = ((0, 2), (0, 16), (0, 128))
+_PIXEL_RANGES = ((0, 256), (0, 64), (128, 256))
 _PROBE_PICTURE = (256, 256, 3)
 _RELATIVE_TOLERANCE = 1e-4
 _TOLERANCE_OF_LARGEST = 1e-5
@@ -64,11 +72,26 @@ class Probes:
     def _reproduced(self, answers: Sequence[Tensors] | None) -> bool:
         if answers is None or self._expected is None:
             return False
-        return all(
-            _close(got[name], want[name])
-            for got, want in zip(answers, self._expected, strict=True)
-            for name in want
-        )
+        return all(map(_same_outputs, answers, self._expected))
+
+
+def prove_pixels(model: Model, plain: Session, gpu: int) -> Signature | None:
+    """That of 8-bit pixels, if seeded pictures then give the very same tensor, and its outputs."""
+    random = np.random.default_rng(0)
+    name = model.inputs[0].name
+    with _unless_the_graph_refuses():
+        fast = PixelSession(model, plain, gpu)
+        for low, high in _PIXEL_RANGES:
+            inputs = {name: random.integers(low, high, _PROBE_PICTURE, np.uint8)}
+            usual, pixels = model.adapter.prepare(inputs).feeds, prepare_pixels(model, inputs).feeds
+            # The tensor too, as a detector finds nothing in noise however it was normalised.
+            if PIXELS not in pixels or (fast.normalised(pixels[PIXELS]) != usual[name]).any():
+                return None
+            [got], [want] = run_together(fast, [pixels]), run_together(plain, [usual])
+            if not _same_outputs(got, want):
+                return None
+        return signature_of(pixels)
+    return None
 
 
 def warm_sizes(batcher: Batcher, signature: Signature) -> None:
@@ -106,6 +129,10 @@ def _noise(random: np.random.Generator, like: NDArray[Any], turn: int) -> NDArra
     low, high = (_FLOAT_RANGES if like.dtype.kind == "f" else _INTEGER_RANGES)[turn]
     values = low + (high - low) * random.random(like.shape, np.float32)
     return np.asarray(values if like.dtype.kind == "f" else np.floor(values), like.dtype)
+
+
+def _same_outputs(got: Tensors, want: Tensors) -> bool:
+    return all(_close(got[name], want[name]) for name in want)
 
 
 def _close(got: NDArray[Any], want: NDArray[Any]) -> bool:

@@ -59,6 +59,7 @@ class Runtime(Document, frozen=True):
     cpu_cells: Positive = 1  # CPU cells on each such node
     executor_cells_per_gpu: Literal[1] = 1  # always one
     load_concurrency_per_gpu: Positive = 1  # models that a cell may be loading at once
+    normalise_on_gpu: bool = False  # upload 8-bit pixels; it has not run on a real card
 
     @property
     def wanted(self) -> tuple[Provider, ...]:

@@ -40,6 +40,12 @@ def nvml(monkeypatch):
 
 
 @pytest.fixture
+def gpu_cell(tmp_path, nvml):
+    with open_cell(tmp_path, gpu=0) as cell:
+        yield cell
+
+
+@pytest.fixture
 def runs(monkeypatch):
     """The batch size of every run. `runs.before` is called with it first, and may raise or wait."""
     seen = SimpleNamespace(sizes=[], before=lambda size: None)

@@ -13,19 +13,12 @@ from tests.support.cells import (
     best_labels,
     colour_work,
     colours_in_turn,
-    open_cell,
     staged,
 )
 from tests.support.graphs import IMAGE, colour_graph, make_graph, write_bundle
 from tests.support.waiting import eventually
 
 NO_MEMORY = "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 9"
-
-
-@pytest.fixture
-def gpu_cell(tmp_path, nvml):
-    with open_cell(tmp_path, gpu=0) as cell:
-        yield cell
 
 
 def flat(value):
@@ -38,7 +31,7 @@ def flat_work(values):
 
 def batcher_for(model, *, pad):
     session = Session(model, CellSettings(threads=1), None)
-    return Batcher(session, signature_of(flat(0)), 32, pad=pad)
+    return Batcher(session, [signature_of(flat(0))], 32, pad=pad)
 
 
 def fail_above(most, message):
@@ -176,3 +169,15 @@ def test_one_thread_runs_a_gpu_and_gathers_what_waited(gpu_cell, colour, runs):
     go.set()
     assert [f.result()[0].detail.tensors["logits"][0, 0] for f in futures] == [0, 10, 20, 30]
     assert (runs.sizes, len(threads)) == ([1, 4], 1)
+
+
+def test_the_next_batch_is_decoded_while_a_gpu_runs_this_one(gpu_cell, colour, runs):
+    gpu_cell.load(colour).result()
+    running, go = threading.Event(), threading.Event()
+    runs.before = lambda size: (running.set(), go.wait(20))
+    gpu_cell.submit(colour.facts.digest, colour_work(1))
+    assert running.wait(20)
+    following = gpu_cell.submit(colour.facts.digest, colour_work(2))
+    eventually(lambda: gpu_cell._pipeline._runner._requests.qsize() == 2)
+    go.set()
+    assert best_labels(following.result()) == colours_in_turn(2)

@@ -25,6 +25,7 @@ from tests.support.cells import (
     work_on,
 )
 from tests.support.pictures import picture
+from tests.support.waiting import eventually
 
 GREEN, RED = picture((0, 255, 0)), picture((255, 0, 0))
 
@@ -150,6 +151,19 @@ def test_work_in_flight_survives_unloading_and_cancelling(cell, colour):
     future.cancel()
     go.set()
     assert best_labels(future.result()) == colours_in_turn(9)
+
+
+def test_work_that_hangs_shows_until_it_ends(cell, colour):
+    go = threading.Event()
+    cell.load(with_hook(colour, lambda _: go.wait(20))).result()
+    assert cell.stuck_secs() == 0
+    hung = cell.submit(colour.facts.digest, colour_work(1), background=True)
+    eventually(lambda: cell.stuck_secs() > 0.05)
+    assert answers(cell, colour, [Work({"input": np.zeros((8, 8, 3), np.uint8)})])[0].outputs
+    assert cell.stuck_secs() > 0.05
+    go.set()
+    hung.result()
+    assert cell.stuck_secs() == 0
 
 
 def test_a_slow_load_stalls_no_resident_model_and_can_be_called_off(cell, colour, tmp_path):
