@@ -5,6 +5,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,8 @@ from pathlib import Path
 
 AnyPath = str | bytes | Path
 
-_NETWORK_FILESYSTEMS = (
-    *("nfs", "cifs", "smb", "9p", "afs", "ceph", "lustre"),
-    *("fuse.sshfs", "fuse.glusterfs", "fuse.s3fs", "fuse.rclone", "fuse.gcsfuse"),
+_NETWORK_FILESYSTEM = re.compile(
+    r"nfs|cifs|smb|9p|afs|ceph|lustre|fuse\.(sshfs|glusterfs|s3fs|rclone|gcsfuse)"
 )
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
@@ -84,7 +84,7 @@ def is_on_network_share(path: AnyPath) -> bool:
     real = Path(os.fsdecode(path)).resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILESYSTEMS)
+    return innermost is not None and bool(_NETWORK_FILESYSTEM.match(innermost.fstype))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The result of a job and the evidence that records it, as users and consumers receive them."""
 
-import re
 from typing import Literal
 
 from msgspec import Raw
@@ -9,7 +8,6 @@ from clearline.records import Record
 from clearline.vision.outputs import Decision, Outputs
 
 SCHEMA_VERSION = "1.0"
-EVIDENCE_SUFFIX = b".inference.json"
 
 SourceKind = Literal["spool", "inline", "reference"]
 FailureClass = Literal["transient", "permanent", "contaminating"]
@@ -97,11 +95,3 @@ class Evidence(Record, frozen=True):
     transform: Raw  # the bundle's own description of its preprocessing
     decision_rules: Raw  # the rules that decided; null if there were none
     staged_path: str | None = None
-
-
-def shown(path: bytes) -> str:
-    """The name as text, with any byte that is not UTF-8 percent-encoded."""
-    text = path.decode(errors="surrogateescape")
-    if text.isascii():
-        return text
-    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) - 0xDC00:02X}", text)

@@ -22,7 +22,7 @@ def backup(
 ) -> None:
     """Copy the ledger as of one moment, whether the site is running or not."""
     from clearline.ledger.backup import back_up
-    from clearline.results import shown
+    from clearline.names import shown
     from clearline.site.whereabouts import locate_site
 
     target = file.absolute()

@@ -16,8 +16,8 @@ from clearline.bundles.model import Input
 from clearline.client.adapters import read_input
 from clearline.client.model_bundle import Inference, ModelBundle
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
+from clearline.names import shown
 from clearline.records import Record, from_saved_json
-from clearline.results import shown
 from clearline.sources.stream_address import is_live
 from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.outputs import Decision

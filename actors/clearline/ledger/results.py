@@ -7,13 +7,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from clearline.errors import ClearlineError
 from clearline.ledger import jobs
-from clearline.ledger.database import Database, listed
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.ledger.generations import Generation, Generations
 from clearline.ledger.jobs import Job
+from clearline.names import current_name, shown
 from clearline.records import Record
-from clearline.results import EVIDENCE_SUFFIX, Artifacts, Evidence, Result, shown
+from clearline.results import Artifacts, Evidence, Result
 from clearline.states import State
 from clearline.views import Explanation, JobSource, JobView, Step
 from clearline.vision.outputs import Verdict
@@ -51,7 +51,7 @@ class ResultPage(Record, frozen=True):
 
 
 def with_artifacts(result: Result, evidence: bytes, sha256: str | None = None) -> Result:
-    name = result.source.relative_path + EVIDENCE_SUFFIX.decode()
+    name = current_name(result.source.relative_path.encode(), result.inference_id).decode()
     sha256 = sha256 or hashlib.sha256(evidence).hexdigest()
     return replace(result, artifacts=Artifacts(result.inference_id, name, sha256, len(evidence)))
 
@@ -70,11 +70,11 @@ def store(db: Database, conclusion: Conclusion, now: int) -> None:
     if publication and job.source.kind != "spool":
         db.execute("INSERT INTO answers VALUES (?, ?, ?)", (number, *publication))
     state = "RESULT_COMMITTED" if publication or complete_at else "CLEANUP_PENDING"
-    why = (error.code, str(error)) if error else (None, None)
+    code, words = (error.code, str(error)) if error else (None, None)
     db.execute(
         """UPDATE jobs SET state = ?, result = ?, ending = ?, attempts = attempts + ?, due_ms = ?,
         error_code = ?, last_error = ?, token = NULL, deadline_ms = NULL WHERE id = ?""",
-        (state, number, ending.value, attempted, complete_at, *why, job.id),
+        (state, number, ending.value, attempted, complete_at, code, words, job.id),
     )
 
 
@@ -93,11 +93,9 @@ def select(db: Database, clauses: str, *parameters: object) -> list[StoredResult
     found = []
     for cursor, at_ms, sha256, document in rows:
         result = _decode_evidence(document).result
-        found.append(
-            StoredResult(
-                cursor, at_ms, with_artifacts(result, document, sha256) if sha256 else result
-            )
-        )
+        if sha256:
+            result = with_artifacts(result, document, sha256)
+        found.append(StoredResult(cursor, at_ms, result))
     return found
 
 
@@ -123,7 +121,7 @@ def conditions(generations: Generations, wanted: ResultFilter) -> tuple[str, lis
         chosen = map(generations.__getitem__, generations.numbers(wanted.route))
         numbers = listed(each.id for each in chosen if each.model.answers_to(wanted.model))
     tests = {
-        "results.generation IN (SELECT value FROM json_each(?))": numbers,
+        f"results.generation IN {LISTED}": numbers,
         "outcome = ?": wanted.outcome,
         "capture_id = ?": wanted.capture,
         "at_ms >= ?": wanted.since_ms,
@@ -165,9 +163,7 @@ def whereabouts(job: Job, generation: Generation) -> bytes:
 
 
 def explain(db: Database, generations: Generations, inference_id: str) -> Explanation:
-    job = jobs.named(db, inference_id)
-    if not job:
-        raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
+    job = jobs.required(db, inference_id)
     generation, stored = generations[job.generation], of_job(db, job)
     admitted_ms = job.admitted_ms
     if stored:  # a retry starts the job's clock again

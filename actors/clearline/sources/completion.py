@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from clearline.errors import ClearlineError
 from clearline.messages import Order, Settled
-from clearline.results import EVIDENCE_SUFFIX, shown
+from clearline.names import EVIDENCE_SUFFIX, current_name, plain_name, qualified_name, shown
 from clearline.site.config import Route
 from clearline.sources import content, paths
 from clearline.sources.custody import IMAGE, Custody
 from clearline.sources.durable import Changes, Draft
-from clearline.sources.evidence import Sidecars, has_plain_name, plain_name, qualified_name
+from clearline.sources.evidence import Sidecars
 
 
 class _Batch(NamedTuple):
@@ -63,12 +63,12 @@ class _Keep:
     def _place_evidence(self, image: bytes, copies: list[bytes], *, beside_its_image: bool) -> None:
         """Move the copies that earlier steps installed, or else draft it."""
         assert self.order.evidence
-        plain = beside_its_image and has_plain_name(image)
-        target = plain_name(image) if plain else qualified_name(image, self.order.inference_id)
+        name = current_name if beside_its_image else qualified_name
+        target = name(image, self.order.inference_id)
         self._batch.changes.touch(target)
         occupied = content.exists(target)
         installed = occupied and self._is_the_evidence(target)
-        if plain and occupied and not installed:
+        if occupied and not installed and target == plain_name(image):
             self._batch.sidecars.make_way(image)
         partial = self._partial(target)
         if not installed and not copies:

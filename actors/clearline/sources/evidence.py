@@ -9,11 +9,11 @@ from typing import Annotated
 import msgspec
 
 from clearline.errors import ClearlineError
+from clearline.names import plain_name, qualified_name, shown
 from clearline.records import Record
-from clearline.results import EVIDENCE_SUFFIX, shown
 from clearline.sources import content
 from clearline.sources.durable import Changes
-from clearline.sources.paths import extended, working_name
+from clearline.sources.paths import working_name
 
 _MAX_BYTES = 16 << 20
 
@@ -21,20 +21,6 @@ _MAX_BYTES = 16 << 20
 class _Sidecar(Record, frozen=True):
     inference_id: Annotated[str, msgspec.Meta(pattern=r"^[a-z2-7]{26}\Z")]  # goes into a name
     written_at_ms: int
-
-
-def plain_name(image: bytes) -> bytes:
-    return image + EVIDENCE_SUFFIX
-
-
-def has_plain_name(image: bytes) -> bool:
-    """False if the image's own name leaves no room for the suffix."""
-    return extended(image, EVIDENCE_SUFFIX) == image + EVIDENCE_SUFFIX
-
-
-def qualified_name(image: bytes, inference_id: str) -> bytes:
-    """For evidence of a version that is no longer there, or of an earlier inference."""
-    return extended(image, b"." + inference_id.encode() + EVIDENCE_SUFFIX)
 
 
 class Sidecars:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 
 from clearline.files import sha256_of
+from clearline.names import plain_name, qualified_name
 from clearline.records import Record
 from clearline.results import ResultSource
 from clearline.sources import content
 from clearline.sources.durable import Changes
-from clearline.sources.evidence import plain_name, qualified_name
 
 
 class Expired(Record, frozen=True):
@@ -43,11 +43,11 @@ def _remove(expired: Expired, changes: Changes) -> None:
     if content.exists(image) and not ours:
         return
     for sidecar in (plain_name(image), qualified_name(image, expired.inference_id)):
-        if _is_plain(sidecar) and sha256_of(sidecar) in expired.evidence:
+        if content.is_plain_file(sidecar) and sha256_of(sidecar) in expired.evidence:
             changes.remove(sidecar)
     if ours and not content.exists(plain_name(image)):  # or it is a later job's image too
         for companion in (image + suffix for suffix in expired.companions):
-            if _is_plain(companion) and os.lstat(companion).st_mtime * 1000 <= expired.ended_ms:
+            if content.is_plain_file(companion) and _written_ms(companion) <= expired.ended_ms:
                 changes.remove(companion)
         changes.remove(image)
 
@@ -56,5 +56,5 @@ def _touched_since(path: bytes, moment: float) -> bool:
     return content.exists(path) and os.lstat(path).st_ctime > moment
 
 
-def _is_plain(path: bytes) -> bool:
-    return os.path.isfile(path) and not os.path.islink(path)
+def _written_ms(path: bytes) -> float:
+    return os.lstat(path).st_mtime * 1000

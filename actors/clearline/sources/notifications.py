@@ -20,7 +20,7 @@ from watchdog.observers.inotify_c import (
     WatchDescriptor,
 )
 
-from clearline.results import EVIDENCE_SUFFIX
+from clearline.names import EVIDENCE_SUFFIX
 from clearline.sources.paths import WORKING_PREFIX
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,13 @@ import stat
 from collections.abc import Iterator
 
 from clearline.errors import ClearlineError, InvalidInput
-from clearline.results import EVIDENCE_SUFFIX, shown
+from clearline.names import EVIDENCE_SUFFIX, extended, shown
 
 CAMERA_SUFFIX = b".json"
 WORKING_PREFIX = b".clearline-"
 CAMERA_WORKING_PREFIX = b".camera-adapter-"
 
 MAX_PATH_LENGTH = 1024  # of a result's `relativePath`
-_MAX_NAME_BYTES = 255
 
 
 def normalised(supplied: str) -> bytes:
@@ -63,15 +62,6 @@ def as_root(directory: os.PathLike[str]) -> bytes:
 def directory_of(path: bytes) -> bytes:
     """With its trailing slash, or empty at the top of a relative path."""
     return path[: path.rfind(b"/") + 1]
-
-
-def extended(path: bytes, suffix: bytes, spare: int = 0) -> bytes:
-    """`path + suffix`, with the name cut short if it must be to leave `spare` bytes."""
-    room = max(0, _MAX_NAME_BYTES - len(suffix) - spare)
-    directory, slash, name = path.rpartition(b"/")
-    if len(name) > room:
-        path = directory + slash + name[:room].decode(errors="ignore").encode()
-    return path + suffix
 
 
 def alternatives(path: bytes, *tags: str) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from wcmatch import glob
 
 from clearline.errors import InvalidInput
 from clearline.messages import Admission, Capture, Claim, Known, Refusal
-from clearline.results import EVIDENCE_SUFFIX, shown
+from clearline.names import EVIDENCE_SUFFIX, shown
 from clearline.site.config import SpoolSource
 from clearline.sources import content, paths
 from clearline.sources.evidence import Sidecars
@@ -39,7 +39,7 @@ class Spool:
         self._sidecars = sidecars
         self._included = _matcher(source.include, _GLOB_FLAGS)
         self._excluded = _matcher(source.exclude, _GLOB_FLAGS | glob.DOTGLOB)
-        self._metadata = (paths.CAMERA_SUFFIX, self.prover.suffix or paths.CAMERA_SUFFIX)
+        self._metadata = tuple(filter(None, [paths.CAMERA_SUFFIX, self.prover.suffix]))
         self._refused: dict[bytes, str] = {}
         self._unproven: dict[bytes, tuple[str, str]] = {}  # signature and digest, to hash once
         self._unlinked: set[bytes] = set()  # directories that were reached by no link just now

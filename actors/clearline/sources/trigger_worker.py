@@ -75,9 +75,8 @@ class TriggerWorker(Worker):
                 answer.set_exception(refusal)
             except OSError as error:
                 image = trigger.image
-                self.suspect(
-                    self.root.directory, image.bytes if isinstance(image, Claim) else len(image)
-                )
+                size = image.bytes if isinstance(image, Claim) else len(image)
+                self.suspect(self.root.directory, size)
                 self._check_writable()
                 if self.unwritable:  # no fault of this trigger, so it waits for the disk
                     self._offers.appendleft((trigger, answer))
@@ -103,12 +102,9 @@ class TriggerWorker(Worker):
         super().close()
 
     def _stage(self, trigger: Trigger) -> Admission:
-        claim = trigger.image if isinstance(trigger.image, Claim) else None
-        data = (
-            self._read_original(trigger.image)
-            if isinstance(trigger.image, Claim)
-            else trigger.image
-        )
+        image = trigger.image
+        claim = image if isinstance(image, Claim) else None
+        data = self._read_original(image) if isinstance(image, Claim) else image
         sha256 = hashlib.sha256(data).hexdigest()
         Proof(claim).check(len(data), sha256)
         name = f"{sha256[:2]}/{sha256}{image_suffix(data)}"

@@ -150,9 +150,10 @@ def _read_jpeg(data: bytes, header: Image.Image, reduction: int) -> Image.Image:
     """Decode strictly: Pillow would paint the missing part of a damaged JPEG grey."""
     width, height = (-(-side // reduction) for side in header.size)
     colours = {"L": "GRAY", "CMYK": "CMYK"}.get(header.mode, "RGBA")
+    buffer = _misaligned_buffer(width * height * (1 if colours == "GRAY" else 4))
     try:
         pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
-            data, colours, min_width=width, min_height=height
+            data, colours, min_width=width, min_height=height, buffer=buffer
         )
     except ValueError as error:
         if _JPEG_DAMAGE.search(str(error)):
@@ -162,6 +163,13 @@ def _read_jpeg(data: bytes, header: Image.Image, reduction: int) -> Image.Image:
     if colours == "CMYK":
         return view("CMYK", ~pixels)  # JPEG stores inks inverted
     return view("L" if colours == "GRAY" else "RGBA", pixels)
+
+
+def _misaligned_buffer(size: int) -> NDArray[np.uint8]:
+    """libjpeg-turbo bypasses the cache for rows aligned to 32 bytes, which slows the resizer."""
+    spare = np.empty(size + 32, np.uint8)
+    start = (16 - spare.ctypes.data) % 32
+    return spare[start : start + size]
 
 
 def _in_working_mode(image: Image.Image) -> Image.Image:

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from clearline.ledger import results
 from tests.support.desk import EVIDENCE, assert_evidence_is_true, camera_record, sha256, tree
 
 RETAIN = {"onSuccess": "retainInPlace"}
@@ -179,6 +180,16 @@ def test_a_name_near_the_limit_is_still_judged_and_keeps_its_evidence(new_desk, 
     assert sum(name.endswith(EVIDENCE) for name in files) == 2
     assert b"three" in files.values() and (completion or b"one" in files.values())
     assert_evidence_is_true(desk.spool, desk.done)
+
+
+@pytest.mark.parametrize("length", [240, 241])
+def test_a_result_names_its_evidence_however_long_the_name(new_desk, length):
+    desk = new_desk(completion=RETAIN)
+    desk.drop("x" * (length - 4) + ".png", b"one")
+    desk.drain()
+    [stored] = results.of_job(desk.db, *desk.jobs())
+    artifacts = stored.result.artifacts
+    assert sha256((desk.spool / artifacts.local_relative_path).read_bytes()) == artifacts.sha256
 
 
 def test_a_name_that_is_not_utf8_is_kept_as_bytes_and_shown_encoded(desk):

@@ -5,15 +5,17 @@ import itertools
 import os
 from collections.abc import Iterator
 
+from clearline.bundles.cache import BundleCache
 from clearline.bundles.facts import ModelFacts
 from clearline.bundles.fitness import stage_for_site
 from clearline.bundles.uris import check_uri, locate
 from clearline.errors import ClearlineError
 from clearline.ledger import notes
+from clearline.names import shown
 from clearline.records import Record, from_json
-from clearline.results import shown
+from clearline.scheduler.cells.models import Models
 from clearline.scheduler.clients.leases import Leases
-from clearline.scheduler.scheduler import Scheduler
+from clearline.scheduler.context import Context
 from clearline.site.config import ModelEntry, ModelSources, Signing
 from clearline.supervised import log, spawn
 
@@ -29,9 +31,12 @@ class Held(Record, frozen=True):
 
 
 class Holds:
-    def __init__(self, site: Scheduler, leases: Leases) -> None:
-        self._site = site
-        self._context = site.context
+    def __init__(
+        self, context: Context, models: Models, leases: Leases, cache: BundleCache
+    ) -> None:
+        self._context = context
+        self._models = models
+        self._cache = cache
         self._leases = leases
         self._held: dict[int, Held] = {}
         self._last_handle = notes.read(self._context.db, "handles", int) or 0
@@ -39,7 +44,6 @@ class Holds:
         self._checked_under: tuple[Signing, ModelSources] | None = None
         for note in notes.starting(self._context.db, "held/").values():
             self._keep(from_json(note, Held))
-        site.on_heartbeat.append(self._apply_new_rules)
 
     def __iter__(self) -> Iterator[Held]:
         return (self._held[handle] for handle in sorted(self._held))
@@ -57,14 +61,13 @@ class Holds:
         if isinstance(bundle, int):
             return self[bundle].uri, self[bundle].facts
         entry = ModelEntry(id="bundle", uri=bundle, digest=digest)
-        cache, config = self._site.catalog.cache, self._context.config
-        model = await asyncio.to_thread(stage_for_site, cache, entry, config)
+        model = await asyncio.to_thread(stage_for_site, self._cache, entry, self._context.config)
         where = str(locate(bundle))  # without a query, which may hold a token
         return shown(os.fsencode(where)), model.facts
 
     async def hold(self, uri: str, facts: ModelFacts) -> Held:
         """Only a model that has loaded, and fits, is given a handle."""
-        models, leases = self._site.models, self._leases
+        models, leases = self._models, self._leases
         if held := self.of(facts.digest):
             models.unblock(models.of(facts))
             return held
@@ -83,6 +86,14 @@ class Holds:
         db = self._context.db
         await self._context.commits.submit(lambda: notes.write(db, f"held/{held.handle}", None))
 
+    def apply_new_rules(self) -> None:
+        """After a reload or a restart, let go of the models that the site no longer trusts."""
+        rules = self._context.config.signing, self._context.config.model_sources
+        if rules != self._checked_under:
+            self._checked_under = rules
+            for held in self:
+                spawn(self._release_if_refused(held, *rules))
+
     async def _add(self, uri: str, facts: ModelFacts) -> Held:
         self._last_handle += 1
         held = Held(self._last_handle, uri, facts)
@@ -99,20 +110,13 @@ class Holds:
         self._held[held.handle] = held
         self._leases.begin(held.holder, held.facts)
 
-    def _apply_new_rules(self) -> None:
-        rules = self._context.config.signing, self._context.config.model_sources
-        if rules != self._checked_under:
-            self._checked_under = rules
-            for held in self:
-                spawn(self._release_if_refused(held, *rules))
-
     async def _release_if_refused(
         self, held: Held, signing: Signing, sources: ModelSources
     ) -> None:
-        cache, entry = self._site.catalog.cache, ModelEntry(id=held.facts.id, uri=held.uri)
+        entry = ModelEntry(id=held.facts.id, uri=held.uri)
         try:
             check_uri(held.uri, sources)
-            if not await asyncio.to_thread(cache.reuse, held.facts.digest, entry, signing):
+            if not await asyncio.to_thread(self._cache.reuse, held.facts.digest, entry, signing):
                 await self.find(held.uri, held.facts.digest)
         except (ClearlineError, OSError) as error:
             log.warning("%s (%s) is unloaded: %s", held.holder, held.facts.id, error)

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from clearline.errors import ClearlineError
 from clearline.files import write_atomically
 from clearline.ledger import notes
+from clearline.names import shown
 from clearline.records import from_json
-from clearline.results import shown
+from clearline.scheduler.cells.models import Models
 from clearline.scheduler.clients.holds import Held
-from clearline.scheduler.context import Peer, PeerLost
-from clearline.scheduler.scheduler import Scheduler
+from clearline.scheduler.context import Context, Peer, PeerLost
 from clearline.sources.stream_address import is_live, without_secrets
 from clearline.sources.stream_messages import PipelineOrder, PipelineState
 from clearline.supervised import spawn
@@ -28,15 +28,14 @@ _SILENCE_SECS = 30
 
 
 class Pipelines:
-    def __init__(self, site: Scheduler) -> None:
-        self._context = context = site.context
-        self._models = site.models
+    def __init__(self, context: Context, models: Models) -> None:
+        self._context = context
+        self._models = models
         self._states: dict[int, PipelineState] = {}
         self._peer: Peer | None = None
         self._turn = asyncio.Lock()
         for note in notes.starting(context.db, "pipeline/").values():
             self._adopt(from_json(note, PipelineState))
-        site.on_heartbeat.append(self._tend)
 
     async def current(self) -> list[PipelineState]:
         async with self._turn:
@@ -47,6 +46,10 @@ class Pipelines:
         async with self._turn:
             await self._sync()
             return self._state(number)
+
+    def tend(self) -> None:
+        if not self._turn.locked() and any(not s.view.done for s in self._states.values()):
+            spawn(self.current())
 
     def require_room(self) -> None:
         if len(self._states) >= MAX_PIPELINES:
@@ -110,10 +113,6 @@ class Pipelines:
             await self._save(_ended(state, None))
             await self._sync()
         return self._states[state.view.id].view
-
-    def _tend(self) -> None:
-        if not self._turn.locked() and any(not s.view.done for s in self._states.values()):
-            spawn(self.current())
 
     async def _sync(self) -> None:
         """Tell the actor what to run, and commit how far it has got."""
