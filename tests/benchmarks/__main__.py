@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from tests.benchmarks import latency, on_the_bus, report, scale, sweep, video
+from tests.benchmarks import latency, on_a_gpu, on_the_bus, report, scale, sweep, video
 from tests.benchmarks.throughput import PEERS, measure_clearline, measure_peer
 from tests.benchmarks.workloads import SHAPES, Workload
 
@@ -24,6 +24,7 @@ TARGETS = (
     video.recorded_video,
 )
 SWEEP = (sweep.formats, sweep.families, sweep.long_ledger, sweep.command_line)
+ON_A_GPU = (on_a_gpu.normalise_on_gpu, on_a_gpu.prepared_tensors, on_a_gpu.corpus)
 
 
 def throughput(name, workloads, runs):
@@ -33,7 +34,7 @@ def throughput(name, workloads, runs):
 
 
 def main():
-    steps = {step.__name__: step for step in (*TARGETS, *SWEEP)}
+    steps = {step.__name__: step for step in (*TARGETS, *SWEEP, *ON_A_GPU)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("only", nargs="*", help=f"of {', '.join(map(repr, [*SHAPES, *steps]))}")
     parser.add_argument("--seed", type=int, default=1)
@@ -49,7 +50,8 @@ def main():
     workloads = {name: Workload(s, given.seed, FOLDER, given.gpu) for name, s in SHAPES.items()}
     saved = FOLDER / ("gpu.json" if given.gpu else "cpu.json")
     measured = json.loads(saved.read_text()) if given.only and saved.exists() else {}
-    for name in given.only or [*SHAPES, *steps]:
+    usual = [name for name, step in steps.items() if given.gpu or step not in ON_A_GPU]
+    for name in given.only or [*SHAPES, *usual]:
         if name in SHAPES:
             measured[name] = throughput(name, workloads, given.runs)
         else:
@@ -63,7 +65,7 @@ def main():
     rates = {name: measured[name] for name in SHAPES if name in measured}
     tables = {
         "throughput": report.throughput_table(rates, given.gpu),
-        "targets": report.figure_table(figures(TARGETS)),
+        "targets": report.figure_table(figures(TARGETS + ON_A_GPU * given.gpu)),
         "sweep": report.figure_table(figures(SWEEP)),
     }
     print("", *tables.values(), sep="\n\n")

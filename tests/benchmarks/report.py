@@ -26,6 +26,9 @@ def throughput_table(rates, gpu):
         ours, theirs = row["Clearline"], row["Ray Serve"]
         ratio = ours["rate"] / theirs["rate"]
         target = f"{targets[name]}×{_verdict(ratio >= targets[name])}" if name in targets else ""
+        if gpu and target:
+            against_serial = ours["rate"] / row["Serial"]["rate"]
+            target += f"; 5× Serial: {against_serial:.1f}×{_verdict(against_serial >= 5)}"
         speeds = [f"{row[who]['rate']:,.0f}" for who in (*PEERS, "Clearline")]
         rows.append([name, *speeds, f"{ratio:.2f}×", target, f"{theirs['mib']}, {ours['mib']}"])
     return _table(columns, rows)

@@ -7,11 +7,16 @@ from random import Random
 import numpy as np
 from onnx.helper import make_node
 
+from clearline.bundles.facts import CUDA
+from clearline.executor.devices import Card
 from tests.support.graphs import COLOURS, SIDE, make_graph, write_bundle
 from tests.support.pictures import picture
 from tests.support.sites import evidence_of, files_in, spool_route
 from tests.support.waiting import eventually
 
+CARD_SESSION_MIB = 128  # what a session takes on a card beside its weights
+
+_CARD_BUDGET_MIB = 13 * 1024
 _FEATURES_PER_MIB = 2**20 // (4 * 3 * SIDE * SIDE)
 
 
@@ -41,7 +46,7 @@ def sized_bundle(directory, mib, seed, estimate_mib):
 def serve_corpus(site, sizes, total_mib, percent, *, images, rate, session_mib, **keys):
     """Run a site with a route for each size, and check that it stays in budget and loses nothing.
 
-    `session_mib` is what a session takes beside its weights. Gives the evidence of every image.
+    `session_mib` is what a session takes beside its weights.
     """
     names = [f"m{number}" for number in range(len(sizes))]
     for seed, (name, mib) in enumerate(zip(names, sizes, strict=True)):
@@ -77,4 +82,16 @@ def serve_corpus(site, sizes, total_mib, percent, *, images, rate, session_mib, 
     evidence = [evidence_of(site.done(route) / f"{n}.png") for n, route in enumerate(routes)]
     labels = [each["result"]["outputs"]["classes"][0]["label"] for each in evidence]
     assert labels == [COLOURS[number % 3] for number in range(images)]
-    return evidence
+
+
+def serve_corpus_on_card(site, **runtime):
+    """About 23 GiB of bundles, which the cache takes twice more. Gives the budget in MiB."""
+    total_mib = Card(0).device.total_mib
+    percent = min(80, 100 * _CARD_BUDGET_MIB // total_mib)
+    budget_mib = total_mib * percent // 100
+    sizes = sizes_past(budget_mib, largest=min(1500, budget_mib // 4))
+    keys = {"runtime": {"providers": [CUDA], **runtime}, "gpu": {"devices": ["0"]}}
+    serve_corpus(
+        site, sizes, total_mib, percent, images=960, rate=8, session_mib=CARD_SESSION_MIB, **keys
+    )
+    return budget_mib
