@@ -103,6 +103,7 @@ class Desk:
             unseen = failure and failure.code != "IMAGE_UNDECODABLE"
             if self.route.outputs.write_result_sidecar and not unseen:
                 result = results.with_artifacts(result, evidence)
+                self.artifacts = result.artifacts
             ending = State.INPUT_INVALID if failure else State.COMPLETED
             publication = ("topic", b"payload") if publish else None
             conclusion = results.Conclusion(job, result, evidence, ending, True, publication, None)

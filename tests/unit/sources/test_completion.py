@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from clearline.ledger import results
 from tests.support.desk import EVIDENCE, assert_evidence_is_true, camera_record, sha256, tree
 
 RETAIN = {"onSuccess": "retainInPlace"}
@@ -187,8 +186,7 @@ def test_a_result_names_its_evidence_however_long_the_name(new_desk, length):
     desk = new_desk(completion=RETAIN)
     desk.drop("x" * (length - 4) + ".png", b"one")
     desk.drain()
-    [stored] = results.of_job(desk.db, *desk.jobs())
-    artifacts = stored.result.artifacts
+    artifacts = desk.artifacts
     assert sha256((desk.spool / artifacts.local_relative_path).read_bytes()) == artifacts.sha256
 
 
