@@ -1,8 +1,10 @@
 """Rewrites the generated part of each reference page: `python docs/generate.py`."""
 
 import ast
+import enum
 import inspect
 import json
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from msgspec import inspect as types
 from clearline.cli.app import app
 from clearline.site import config
 
-DOCS = Path(__file__).parent
+REFERENCE = Path(__file__).parent / "reference"
 MARK = "<!-- Everything below is written by docs/generate.py. -->\n"
 TYPE_WORDS = {
     types.StrType: "text",
@@ -23,7 +25,8 @@ TYPE_WORDS = {
     types.CustomType: "path",
     types.DictType: "table of text",
 }
-NAMED_TYPES = {"Secret": "[secret](#secrets)", "DecisionRules": "decision rules"}
+NAMED_TYPES = {"Secret": "secret", "DecisionRules": "decision rules"}
+SITE_OPTIONS = {"--site", "--address", "--name"}
 LARGEST_NUMBER = 1e9
 
 
@@ -97,27 +100,49 @@ def key_sections(key, struct, comments) -> Iterator[str]:
     for field in struct.fields:
         inherited = (comments.get((owner.__name__, field.name)) for owner in struct.cls.__mro__)
         meaning = next(filter(None, inherited), "")
-        rows.append(
-            [f"`{field.encode_name}`", type_words(field.type), default_words(field), meaning]
-        )
+        row = [f"`{field.encode_name}`", type_words(field.type), default_words(field), meaning]
+        if row[1:] != ["table", "", ""]:  # it has a section of its own, and nothing to add here
+            rows.append(row)
     yield f"### {title}\n\n" + table(["Key", "Type", "Default", "Meaning"], rows)
     for field in struct.fields:
         for inner in tables_within(field.type, f"{key}.{field.encode_name}".lstrip(".")):
             yield from key_sections(*inner, comments)
 
 
-def parameter_row(parameter):
-    is_option = parameter.param_type_name == "option"
-    name = ", ".join(parameter.opts + parameter.secondary_opts) if is_option else label(parameter)
-    if is_option and not parameter.is_flag:
-        name += f" {label(parameter)}"
-    default = getattr(parameter.default, "value", parameter.default)
-    shown = "" if default is None or default is False or default in ((), []) else f"`{default}`"
-    return [f"`{name}`", "required" if parameter.required else shown, parameter.help or ""]
+def written(parameter):
+    """As it is typed: `SITE_FILE`, `--force` or `--output, -o OUTPUT`."""
+    value = parameter.metavar or parameter.name.rstrip("_").upper()
+    if parameter.param_type_name != "option":
+        return value
+    names = ", ".join(parameter.opts + parameter.secondary_opts)
+    return names if parameter.is_flag else f"{names} {value}"
 
 
-def label(parameter):
-    return parameter.metavar or parameter.name.rstrip("_").upper()
+def choices_of(kind):
+    if typing.get_origin(kind) is typing.Literal:
+        return list(typing.get_args(kind))
+    if isinstance(kind, enum.EnumType):
+        return [member.value for member in kind]
+    return [choice for inner in typing.get_args(kind) for choice in choices_of(inner)]
+
+
+def parameter_line(parameter, kind):
+    words = [parameter.help]
+    if any(choice not in parameter.help for choice in choices_of(kind)):
+        words.append("One of " + ", ".join(f"`{choice}`" for choice in choices_of(kind)) + ".")
+    if default := getattr(parameter.default, "value", parameter.default):
+        words.append(f"Default: `{default}`.")
+    return f"- `{written(parameter)}`: {' '.join(words)}\n"
+
+
+def usage(name, parameters):
+    words = [name]
+    for one in parameters:
+        if one.required:
+            words.append(written(one).rpartition(", ")[2])
+        elif one.param_type_name != "option" or one.name == "as_json":
+            words.append(f"[{written(one)}]")
+    return " ".join(words)
 
 
 def command_sections(name, command) -> Iterator[str]:
@@ -126,19 +151,24 @@ def command_sections(name, command) -> Iterator[str]:
             if not inner.hidden:
                 yield from command_sections(f"{name} {word}", inner)
         return
-    section = f"## `{name}`\n\n{inspect.cleandoc(command.help or '')}\n"
-    if rows := [parameter_row(one) for one in command.params if not one.hidden]:
-        section += "\n" + table(["Argument", "Default", "Meaning"], rows)
-    yield section
+    parameters = [one for one in command.params if not one.hidden]
+    finds_a_site = SITE_OPTIONS.issubset(one.opts[0] for one in parameters)
+    if finds_a_site:
+        parameters = [one for one in parameters if one.opts[0] not in SITE_OPTIONS]
+    title = usage(name, parameters) + (" [SITE OPTIONS]" if finds_a_site else "")
+    yield f"### `{title}`\n\n{inspect.cleandoc(command.help or '')}\n"
+    kinds = typing.get_type_hints(command.callback)
+    if explained := [one for one in parameters if one.help and one.name != "as_json"]:
+        yield "".join(parameter_line(one, kinds[one.name]) for one in explained)
 
 
 def pages():
     """Each page as it should be: its own opening, and the rest from the code."""
     sections = {
-        DOCS / "site-file.md": key_sections(
+        REFERENCE / "site-file.md": key_sections(
             "", types.type_info(config.SiteConfig), field_comments()
         ),
-        DOCS / "commands.md": command_sections("clearline", typer.main.get_command(app)),
+        REFERENCE / "commands.md": command_sections("clearline", typer.main.get_command(app)),
     }
     return {
         path: "\n".join([path.read_text("utf-8").partition(MARK)[0] + MARK, *parts])

@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each. Ray adds labels that change with every restart,
+# docs/tasks/monitoring.md says what to do about each. Ray adds labels that change with every restart,
 # so each rule keeps only its own.
 groups:
   - name: clearline

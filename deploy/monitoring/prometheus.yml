@@ -1,5 +1,5 @@
 # Scrapes a site whose state directory is /var/lib/clearline/state. Run Prometheus as the
-# site's user, since only that user may read the two files. docs/monitoring.md has the rest.
+# site's user, since only that user may read the two files. docs/tasks/monitoring.md has the rest.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

@@ -1,6 +1,6 @@
 """The real planner on a virtual clock, with devices that check every rule for themselves.
 
-`python -m tests.support.simulation` prints the figures in docs/scheduling.md.
+`python -m tests.support.simulation` prints the figures in docs/reference/scheduling.md.
 """
 
 import heapq
@@ -153,7 +153,7 @@ class Simulation:
         return self
 
     def starvation_bound(self, model):
-        """As docs/scheduling.md states it, for models that fit on every device."""
+        """As docs/reference/scheduling.md states it, for models that fit on every device."""
         models, settings = self.models.values(), self.settings
         batch_secs = BATCH * max(each.item_secs for each in models) + PASS_SECS
         residency = max(each.load_secs + self._min_residency(each) for each in models)
