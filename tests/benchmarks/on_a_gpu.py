@@ -117,23 +117,29 @@ def _evidence_at(image):
     return Path(f"{image}{EVIDENCE}").stat().st_mtime
 
 
+class _Sessions(OrderedDict):
+    """By graph. The least recently used make room."""
+
+    def __init__(self, budget_mib, gpu):
+        self._budget_mib, self._gpu = budget_mib, gpu
+
+    def open(self, graph):
+        if graph not in self:
+            while sum(map(self._mib, [*self, graph])) > self._budget_mib:
+                self.popitem(last=False)
+            self[graph] = open_session(str(graph), self._gpu, CORES)
+        self.move_to_end(graph)
+        return self[graph]
+
+    def _mib(self, graph):
+        return graph.stat().st_size / 2**20 + (CARD_SESSION_MIB if self._gpu else 0)
+
+
 def _serial_latency(arrivals, budget_mib, gpu):
     """The same arrivals, one job at a time, grouped by model. It is spared its commits."""
-    sessions = OrderedDict()
-
-    def mib_of(graph):
-        return graph.stat().st_size / 2**20 + (CARD_SESSION_MIB if gpu else 0)
-
-    def session_of(graph):
-        if graph not in sessions:
-            while sum(map(mib_of, [*sessions, graph])) > budget_mib:
-                sessions.popitem(last=False)
-            sessions[graph] = open_session(str(graph), gpu, CORES)
-        sessions.move_to_end(graph)
-        return sessions[graph]
-
+    sessions = _Sessions(budget_mib, gpu)
     for graph in sorted({each.graph for each in arrivals}):  # it starts full, as a site does
-        session_of(graph)
+        sessions.open(graph)
     coming, lanes, latencies = deque(arrivals), defaultdict(list), []
     shift = time.monotonic() - arrivals[0].at
     while coming or lanes:
@@ -144,6 +150,6 @@ def _serial_latency(arrivals, budget_mib, gpu):
             lanes[arrival.graph].append(arrival)
         if graph := next((each for each in [*sessions, *lanes] if each in lanes), None):
             for each in lanes.pop(graph):
-                infer(session_of(graph), each.image, SIDE)
+                infer(sessions.open(graph), each.image, SIDE)
                 latencies.append(time.monotonic() - shift - each.at)
     return statistics.median(latencies)

@@ -1,14 +1,12 @@
 """Cases for the path that normalises on the device, shared by the CPU's tests and the GPU's."""
 
-import io
-
 import numpy as np
 from onnx import TensorProto
 from onnx.helper import make_node
-from PIL import Image
 
 from tests.support.cells import staged, work_on
 from tests.support.graphs import SIDE, make_graph, write_bundle
+from tests.support.pictures import encode
 
 IMAGENET = {"scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 ECHOES = {
@@ -50,9 +48,8 @@ def mixed_work(count):
     for number in range(count):
         channels, dtype = [((3,), np.uint8), ((), np.uint8), ((), np.uint16)][number % 3]
         shape = (*random.integers(20, 60, 2), *channels)
-        file = io.BytesIO()
-        Image.fromarray(random.integers(0, np.iinfo(dtype).max, shape, dtype)).save(file, "PNG")
-        items.append(work_on(file.getvalue(), detailed=True))
+        noise = random.integers(0, np.iinfo(dtype).max, shape, dtype)
+        items.append(work_on(encode(noise), detailed=True))
     return items
 
 

@@ -14,7 +14,7 @@ from clearline.results import Failure
 Signature = dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each input
 
 # cuDNN plans anew for each shape, so a GPU sees only these batch sizes and its largest.
-_GPU_SIZES = (1, 4, 16)
+_GPU_SIZES = (1, 4, 16, 64, 256)
 
 
 class Runnable(Protocol):
@@ -41,7 +41,8 @@ def run_together(session: Runnable, items: Sequence[Tensors], size: int = 1) -> 
     size = session.fixed_batch or max(size, len(items))
     if len(items) == 1 and (size == 1 or not has_batch_axis(items[0])):
         return [session.run(items[0])]
-    rows = [*items, *[items[-1]] * (size - len(items))]
+    padding = [items[-1]] * (size - len(items))
+    rows = [*items, *padding]
     outputs = session.run({name: np.concatenate([row[name] for row in rows]) for name in rows[0]})
     for name, array in outputs.items():
         if array.shape[:1] != (size,):

@@ -12,12 +12,11 @@ from ray.exceptions import RayError, RayTaskError
 
 from clearline.bundles.cache import CHUNK_BYTES, BundleCache, user_cache
 from clearline.errors import ModelError
+from clearline.executor.failures import DELIVERY_FAILED
 from clearline.transport import Handle, send
 
 if TYPE_CHECKING:
     from clearline.bundles.model import Model
-
-DELIVERY_FAILED = "DELIVERY_FAILED"
 
 _ANSWER_SECS = 60
 

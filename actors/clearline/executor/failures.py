@@ -20,18 +20,19 @@ INVALID_INPUT_CODES = frozenset(
     }
 )
 OUT_OF_MEMORY = "OUT_OF_MEMORY"
-UNEXPLAINED = "INFERENCE_FAILED"
+DELIVERY_FAILED = "DELIVERY_FAILED"
 
+_UNEXPLAINED = "INFERENCE_FAILED"
 _MOST_CHARACTERS = 1024
 
 # Every other code is permanent. The class follows from the code, so it survives `raise_for`.
 _CLASSES: dict[str, FailureClass] = {
     "DEVICE_FAULT": "contaminating",
-    "DELIVERY_FAILED": "transient",
+    DELIVERY_FAILED: "transient",
     "DEVICE_UNAVAILABLE": "transient",
     "MODEL_NOT_RESIDENT": "transient",
     OUT_OF_MEMORY: "transient",
-    UNEXPLAINED: "transient",
+    _UNEXPLAINED: "transient",
 }
 
 # Patterns in the messages of ONNX Runtime, CUDA, cuDNN and cuBLAS. The first code to match wins.
@@ -69,7 +70,7 @@ def classify(error: BaseException) -> Failure:
     for code, signs in _SIGNS.items():
         if any(re.search(sign, message) for sign in signs):
             return failure(code, message)
-    return failure(UNEXPLAINED, message)
+    return failure(_UNEXPLAINED, message)
 
 
 def blames_device(cause: Failure) -> bool:

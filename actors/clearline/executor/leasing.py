@@ -38,8 +38,9 @@ class Leasing:
             grant.revoked.set()
 
     def revoke_model(self, digest: str) -> None:
-        for holder in [name for name, grant in self._grants.items() if grant.digest == digest]:
-            self.revoke(holder)
+        for holder, grant in list(self._grants.items()):
+            if grant.digest == digest:
+                self.revoke(holder)
 
     async def infer(self, holder: str, work: Work) -> Outcome:
         batch = self._cell.submit(self._held_by(holder).digest, [work], background=True)

@@ -54,7 +54,7 @@ class Loader:
         self._session = functools.partial(Session, model, settings, self._gpu)
         providers = providers_for(model.facts, settings, self._gpu)
         self._can_save = set(providers) <= {CPU, CUDA}  # TensorRT's engines are not a graph
-        self._tries_pixels = settings.normalise_on_gpu and can_take_pixels(model)
+        self._tries_pixels = self._on_gpu and settings.normalise_on_gpu and can_take_pixels(model)
         self._shelf = Shelf(model, providers, hardware.kind, self._tries_pixels)
 
     def load(self, max_batch_size: int) -> Resident:
@@ -110,11 +110,9 @@ class Loader:
 
     def _prove_and_keep(self) -> _Opened:
         self._shelf.clear()
+        save_as = self._shelf.graph if self._can_save else None
         try:
-            opened = self._prove(
-                self._session(save_as=self._shelf.graph if self._can_save else None),
-                saved=self._can_save,
-            )
+            opened = self._prove(self._session(save_as=save_as), saved=self._can_save)
         except ModelError as error:
             self._shelf.clear()
             if error.code != "MODEL_LOAD_FAILED":
@@ -136,13 +134,13 @@ class Loader:
             optimised=optimised,
             batches=self._batching_pays(session, probes) and probes.agree_together(session),
             signature=signature_of(probes.inputs[0]),
-            pixel_signature=self._prove_pixels(session),
+            pixel_signature=self._pixel_signature(session),
             run_seconds=probes.run_seconds,
             mapped_bytes=mapped_bytes(self._shelf.weights) if optimised else 0,
         )
         return _Opened(session, receipt, first=True)
 
-    def _prove_pixels(self, session: Session) -> Signature | None:
+    def _pixel_signature(self, session: Session) -> Signature | None:
         if self._gpu is None or not self._tries_pixels:
             return None
         signature = prove_pixels(self._model, session, self._gpu)

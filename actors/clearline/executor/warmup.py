@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clearline.bundles.model import Model, Tensors
-from clearline.errors import InvalidInput
+from clearline.errors import InvalidInput, ModelError
 from clearline.executor.batching import (
     Batcher,
     Signature,
@@ -117,7 +117,7 @@ def _unless_the_graph_refuses() -> Iterator[None]:
 def _blank_feeds(model: Model) -> Tensors:
     """One item, shaped as real ones are. Only the adapter knows what a dynamic axis will hold."""
     if name := model.facts.image_input:
-        with suppress(InvalidInput):
+        with suppress(InvalidInput, ModelError):  # it does not resize, and takes another size
             return model.adapter.prepare({name: np.zeros(_PROBE_PICTURE, np.uint8)}).feeds
     return {
         port.name: np.zeros([n if isinstance(n, int) else 1 for n in port.shape], port.dtype)

@@ -15,7 +15,7 @@ from tests.support.cells import (
     colours_in_turn,
     staged,
 )
-from tests.support.graphs import IMAGE, colour_graph, make_graph, write_bundle
+from tests.support.graphs import IMAGE, colour_graph, constant_graph, make_graph, write_bundle
 from tests.support.waiting import eventually
 
 NO_MEMORY = "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 9"
@@ -29,9 +29,9 @@ def flat_work(values):
     return [Work(flat(value), prepared=True, detailed=True) for value in values]
 
 
-def batcher_for(model, *, pad):
+def batcher_for(model, *, pad, most=32):
     session = Session(model, CellSettings(threads=1), None)
-    return Batcher(session, [signature_of(flat(0))], 32, pad=pad)
+    return Batcher(session, [signature_of(flat(0))], most, pad=pad)
 
 
 def fail_above(most, message):
@@ -95,6 +95,14 @@ def test_a_fixed_batch_is_padded(cell, tmp_path, runs, count):
     assert set(runs.sizes) == {4}
 
 
+def test_a_fixed_batch_that_gives_one_answer_for_all_gives_none(cell, tmp_path):
+    graph = constant_graph({"logits": [[0, 9, 0]]}, image=(4, *IMAGE[1:]))
+    model = staged(write_bundle(tmp_path / "pooled", graph))
+    assert {failure.code for failure in answers(cell, model, colour_work(4))} == {
+        "OUTPUT_NOT_BATCHED"
+    }
+
+
 def test_an_item_that_breaks_its_run_fails_alone(tmp_path):
     nodes = [
         means_of("input"),
@@ -117,6 +125,11 @@ def test_a_gpu_sees_few_batch_sizes(colour, runs, count, sizes):
         [[10 * value] * 3] for value in range(count)
     ]
     assert runs.sizes == sizes
+
+
+def test_a_large_batch_limit_does_not_swell_a_small_batch(colour, runs):
+    batcher_for(colour, pad=True, most=500).run([flat(0)] * 17)
+    assert runs.sizes == [64]
 
 
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(colour, runs):
@@ -155,6 +168,13 @@ def test_a_load_that_runs_out_of_memory_says_so_and_can_be_repeated(gpu_cell, co
         gpu_cell.load(colour).result()
     runs.before = lambda size: None
     assert best_labels(answers(gpu_cell, colour, colour_work(40))) == colours_in_turn(40)
+
+
+def test_a_reload_that_runs_out_of_memory_while_warming_says_so(gpu_cell, colour, runs):
+    gpu_cell.load(colour).result()
+    gpu_cell.unload(colour.facts.digest)
+    runs.before = fail_above(0, NO_MEMORY)
+    assert gpu_cell.load(colour).exception().code == "OUT_OF_MEMORY"
 
 
 def test_one_thread_runs_a_gpu_and_gathers_what_waited(gpu_cell, colour, runs):

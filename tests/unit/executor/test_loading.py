@@ -16,8 +16,9 @@ from clearline.executor import devices
 from clearline.executor.failures import classify
 from clearline.executor.providers import check_providers
 from clearline.work import CellSettings
-from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged
+from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged, work_on
 from tests.support.graphs import IMAGE, colour_bundle, make_graph, write_bundle
+from tests.support.pictures import picture
 
 
 @pytest.fixture
@@ -140,6 +141,13 @@ def test_a_graph_that_refuses_noise_still_serves(cell, tmp_path):
     graph = make_graph("lookup", nodes, {"logits": ["N", 3]}, {"table": np.float32([0, 9])})
     model = staged(write_bundle(tmp_path / "lookup", graph))
     assert outputs(cell, model)[0].classes[0].label == "red"
+
+
+def test_a_model_that_takes_one_size_and_does_not_resize_serves_that_size(cell, tmp_path):
+    model = staged(colour_bundle(tmp_path / "exact", preprocess={"resize": {"mode": "none"}}))
+    items = [work_on(picture((0, 255, 0), size=size)) for size in (IMAGE[2:], (40, 40))]
+    right, wrong = answers(cell, model, items)
+    assert (right.decision.outcome, wrong.code) == ("CLEAR", "INPUT_SHAPE_MISMATCH")
 
 
 def test_a_graph_that_does_not_load_is_refused_quietly(cell, colour, tmp_path, capfd):

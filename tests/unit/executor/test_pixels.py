@@ -7,7 +7,14 @@ from onnx.helper import make_node
 from clearline.executor import pixels
 from clearline.executor.sessions import Session
 from clearline.work import Work
-from tests.support.cells import answers, colour_work, open_cell, staged
+from tests.support.cells import (
+    answers,
+    best_labels,
+    colour_work,
+    colours_in_turn,
+    open_cell,
+    staged,
+)
 from tests.support.graphs import IMAGE, make_graph, write_bundle
 from tests.support.pixels import ECHOES, assert_echoed, echo_model, mixed_work
 
@@ -87,6 +94,11 @@ def test_a_wrong_tensor_is_caught_though_no_output_shows_it(
     monkeypatch.setattr(pixels, "_normalising_graph", lambda _: wrong)
     assert all(answer.outputs for answer in serve(pixel_cell, model, colour_work(3), bound))
     assert not bound
+
+
+def test_a_bound_run_that_answers_differently_is_not_used(pixel_cell, colour, monkeypatch):
+    monkeypatch.setattr(Session, "run_bound", lambda *_: {"logits": np.float32([[0, 9, 0]])})
+    assert best_labels(answers(pixel_cell, colour, colour_work(3))) == colours_in_turn(3)
 
 
 def test_outputs_may_change_their_shape_from_run_to_run(pixel_cell, tmp_path, bound):
