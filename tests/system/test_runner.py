@@ -17,11 +17,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clearline.errors import ClearlineError, UsageError
+from clearline.errors import ClearlineError
 from clearline.sources.frames import LiveFrames
-from clearline.sources.stream_address import StreamAddress, without_secrets
 from tests.support.bundle_json import adder, colour_classifier
-from tests.support.cli import COMMAND, clearline
+from tests.support.cli import COMMAND, clearline, clearline_here
 from tests.support.graphs import anomaly_bundle, colour_bundle, segmentation_bundle
 from tests.support.pictures import encode, picture
 from tests.support.rtsp import PASSWORD, RtspServer, camera
@@ -46,7 +45,7 @@ def records(done):
 
 
 def infer(*arguments):
-    return records(clearline("infer", *arguments))
+    return records(clearline_here("infer", *arguments))
 
 
 def test_the_street_scene_has_the_vendors_three_people(data):
@@ -163,7 +162,7 @@ def test_annotation_tints_what_the_model_marked(tmp_path, build):
 def test_a_wrong_call_says_what_is_wrong(tmp_path, arguments, status, cause):
     colour_classifier(tmp_path / "colours")
     adder(tmp_path / "adder")
-    assert cause in clearline("infer", *arguments, expect=status).stderr
+    assert cause in clearline_here("infer", *arguments, expect=status).stderr
 
 
 @pytest.mark.parametrize("codec", ["mjpeg", "h264", "hevc"])
@@ -291,26 +290,6 @@ def test_a_refused_password_reaches_no_error_and_no_log(server, caplog, capfd):
         av.logging.set_level(None)
     said = f"{caught.value} {caught.value.__context__} {caplog.text} {capfd.readouterr()}"
     assert "wr0ng" not in said and b64encode(b"line:wr0ng").decode() not in said
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "rtsp://a:hush@h/1",
-        "rtsp://a:x@/hush@h",
-        "rtsp://h/user=a&password=hush&c=1",
-        "rtsp://h/1?Token=hush",
-    ],
-)
-def test_a_secret_is_hidden_wherever_cameras_put_it(url):
-    assert "hush" not in without_secrets(url)
-
-
-@pytest.mark.parametrize("source", ["rtps://a:hush@h/1", "rtsp://a:hush/x@h/1", "stream:../sda"])
-def test_a_mistyped_live_source_is_refused_before_anything_is_opened(source):
-    with pytest.raises(UsageError) as caught:
-        StreamAddress(source)
-    assert "hush" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

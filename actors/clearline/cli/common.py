@@ -1,9 +1,11 @@
 """What every command shares: the options that find a site, and printing."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,10 +23,13 @@ SiteFile = Annotated[
 Address = Annotated[str | None, typer.Option(help="A Ray cluster, in place of --site.")]
 SiteName = Annotated[str | None, typer.Option("--name", help="The site's name on that cluster.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RouteOption = Annotated[str | None, typer.Option("--route", help="Only this route.")]
-Since = Annotated[str | None, typer.Option(help="A date, a time, or an age such as 2h or 7d.")]
+RouteOption = Annotated[
+    str | None, typer.Option("--route", metavar="ROUTE", help="Only this route.")
+]
 Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page's nextCursor.")]
-PageSize = Annotated[int, typer.Option("--max", min=1, help="Rows in a page; at most 500.")]
+PageSize = Annotated[
+    int, typer.Option("--max", metavar="N", min=1, help="Rows in a page; at most 500.")
+]
 
 
 def connected(site: Path | None, address: str | None, name: str | None) -> "Site":
@@ -33,11 +38,31 @@ def connected(site: Path | None, address: str | None, name: str | None) -> "Site
     return connect(site, address=address, name=name)
 
 
+def on_site(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that find a site, and that site as its first argument."""
+
+    @wraps(command)
+    def connecting(site: Path | None, address: str | None, name: str | None, **own: Any) -> None:
+        with connected(site, address, name) as running:
+            command(running, **own)
+
+    _, *parameters = signature(command).parameters.values()
+    for name, kind in {"site": SiteFile, "address": Address, "name": SiteName}.items():
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    connecting.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    connecting.__annotations__ = {each.name: each.annotation for each in parameters}
+    return connecting
+
+
 def say(answer: object, as_json: bool, summary: str) -> None:
     if as_json:
         print_json(answer)
     else:
         print(printable(summary))
+
+
+def warn(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 def short(digest: str | None) -> str | None:

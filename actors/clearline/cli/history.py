@@ -1,10 +1,11 @@
-"""Commands for past results. With a site file they read the ledger, so the site may be down."""
+"""Commands for past results. `results` and `explain` read the ledger, so the site may be down."""
 
 import csv
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,29 +15,47 @@ from clearline.cli.common import (
     Address,
     AsJson,
     RouteOption,
-    Since,
     SiteFile,
     SiteName,
     connected,
+    on_site,
     print_json,
     print_table,
     printable,
+    progress_bar,
+    warn,
 )
 from clearline.errors import UsageError
 from clearline.records import to_json
 
 if TYPE_CHECKING:
-    from clearline.client.history import History, Results
+    from clearline.client.history import History
+    from clearline.client.site import Site
     from clearline.results import Result
 
 app = typer.Typer()
 
-_CSV_COLUMNS = (
-    *("decidedAt", "inferenceId", "routeId", "relativePath", "sha256", "captureId", "status"),
-    *("outcome", "confidence", "threshold", "rule", "modelId", "modelVersion", "modelDigest"),
-    *("errorCode", "errorMessage", "totalMs"),
-)
+Since = Annotated[str | None, typer.Option(help="A date, a time, or an age such as 2h or 7d.")]
+
+# Each column, and where a result has it.
+_CSV_COLUMNS = {
+    "inferenceId": "inference_id",
+    "routeId": "route_id",
+    "relativePath": "source.relative_path",
+    "sha256": "source.sha256",
+    "captureId": "source.capture_id",
+    "status": "status",
+    "outcome": "decision.outcome",
+    "confidence": "decision.confidence",
+    "threshold": "decision.threshold",
+    "rule": "decision.rule",
+    "modelId": "model.id",
+    "modelVersion": "model.version",
+    "modelDigest": "model.digest",
+    "totalMs": "timings_ms.total",
+}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_TABLE_ROW = "{:29}  {:26}  {:7}  {:12}  {}"  # so that no row need be held to be measured
 
 
 @app.command()
@@ -63,7 +82,18 @@ def results(
     wanted = result_filter(route, outcome, model, capture, since)
     with _history(site, address, name) as history:
         found = Results(history, wanted, None, follow)
-        for _ in (_json_lines if as_json else _csv_rows if as_csv else _table_rows)(found):
+        if as_json:
+            show = _print_json_line
+        elif as_csv:
+            show = _print_csv_row
+            csv.writer(sys.stdout).writerow(
+                ["decidedAt", *_CSV_COLUMNS, "errorCode", "errorMessage"]
+            )
+        else:
+            show = _print_table_row
+            print(_TABLE_ROW.format("DECIDED", "INFERENCE", "OUTCOME", "ROUTE", "IMAGE"))
+        for result in found:
+            show(result, found.decided_at_ms)
             if found.caught_up:
                 sys.stdout.flush()
 
@@ -83,7 +113,8 @@ def explain(
         return print_json(answer)
     job, model = answer.job, answer.job.model
     facts = [
-        ("state", f"{job.state}, after {job.attempts} attempts"),
+        ("state", job.state),
+        ("attempts", job.attempts),
         ("route", f"{job.route}, generation {job.config_generation}"),
         ("model", f"{model.id} {model.version} {model.digest}"),
         ("image", answer.location),
@@ -95,6 +126,40 @@ def explain(
     print_table(("time", "what"), [(_moment(step.at_ms), step.what) for step in answer.history])
 
 
+@app.command()
+@on_site
+def replay(
+    site: "Site",
+    route: Annotated[str, typer.Option(help="The route whose past images to run.")],
+    model: Annotated[str, typer.Option(help="A model of the site, or the path of a bundle.")],
+    since: Since = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the decisions that another model would change. Nothing is published or moved."""
+    replayed, changed, skipped = 0, [], []
+    with progress_bar() as bar:
+        for image in bar.track(site.replay(route, model, since), description="replaying"):
+            replayed += not image.skipped
+            if image.skipped:
+                skipped.append(image)
+            elif image.changed:
+                changed.append(image)
+    if as_json:
+        return print_json({"replayed": replayed, "changed": changed, "skipped": skipped})
+    rows = [
+        (i.relative_path, i.before.outcome, i.after.outcome, i.after.rule, i.inference_id)
+        for i in changed
+        if i.after
+    ]
+    if rows:
+        print_table(("image", "was", "would be", "rule", "inference"), rows)
+        print()
+    print(f"{len(changed)} of {replayed} decisions would change")
+    if skipped:
+        first = f"{skipped[0].relative_path!r}: {skipped[0].skipped}"
+        warn(f"{len(skipped)} images could not be run; the first is {first}")
+
+
 @contextmanager
 def _history(site: Path | None, address: str | None, name: str | None) -> Iterator["History"]:
     from clearline.client.history import LocalHistory
@@ -104,48 +169,26 @@ def _history(site: Path | None, address: str | None, name: str | None) -> Iterat
         with connected(site, address, name) as running:
             yield running.history
     else:
-        yield LocalHistory(locate_site(site).ledger)
+        yield LocalHistory(locate_site(site))
 
 
-def _json_lines(found: "Results") -> Iterator[None]:
-    for result in found:
-        sys.stdout.buffer.write(to_json(result) + b"\n")
-        yield
+def _print_json_line(result: "Result", _decided_ms: int) -> None:
+    sys.stdout.buffer.write(to_json(result) + b"\n")
 
 
-def _csv_rows(found: "Results") -> Iterator[None]:
-    writer = csv.writer(sys.stdout)
-    writer.writerow(_CSV_COLUMNS)
-    for result in found:
-        writer.writerow(map(_inert, (_moment(found.decided_at_ms), *_fields(result))))
-        yield
+def _print_csv_row(result: "Result", decided_ms: int) -> None:
+    error = result.error
+    values = attrgetter(*_CSV_COLUMNS.values())(result)
+    row = _moment(decided_ms), *values, error and error.code, error and error.message
+    csv.writer(sys.stdout).writerow(map(_inert, row))
 
 
-def _table_rows(found: "Results") -> Iterator[None]:
-    """With fixed widths, so that a million rows need not be held to be measured."""
-    row = "{:29}  {:26}  {:7}  {:12}  {}  {}".format
-    print(row("DECIDED", "INFERENCE", "OUTCOME", "ROUTE", "IMAGE", ""))
-    for result in found:
-        decision, error = result.decision, result.error
-        why = f"({error})" if error else "" if decision.passed else f"({decision.rule})"
-        names = (
-            result.inference_id,
-            decision.outcome,
-            result.route_id,
-            result.source.relative_path,
-        )
-        print(printable(row(_moment(found.decided_at_ms), *names, why).rstrip()))
-        yield
-
-
-def _fields(result: "Result") -> Sequence[object]:
-    source, decision, model, error = result.source, result.decision, result.model, result.error
-    return (
-        *(result.inference_id, result.route_id, source.relative_path, source.sha256),
-        *(source.capture_id, result.status, decision.outcome, decision.confidence),
-        *(decision.threshold, decision.rule, model.id, model.version, model.digest),
-        *(error and error.code, error and error.message, result.timings_ms.total),
-    )
+def _print_table_row(result: "Result", decided_ms: int) -> None:
+    decision, image = result.decision, result.source.relative_path
+    if not decision.passed:
+        image += f"  ({result.error or decision.rule})"
+    cells = _moment(decided_ms), result.inference_id, decision.outcome, result.route_id, image
+    print(printable(_TABLE_ROW.format(*cells)))
 
 
 def _inert(value: object) -> object:

@@ -1,13 +1,12 @@
 """The runner: one model on a picture, a folder, a map of inputs or a stream."""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from clearline.cli.common import Address, SiteFile, SiteName, connected, print_json, printable
+from clearline.cli.common import Address, SiteFile, SiteName, connected, print_json, warn
 from clearline.errors import ClearlineError
 
 app = typer.Typer()
@@ -65,7 +64,7 @@ def infer(
         runner = Runner(model, count=count, max_age_ms=max_age, annotate=annotate)
         for outcome in runner.run(source):
             if isinstance(outcome, ClearlineError):
-                print(f"error: {printable(str(outcome))}", file=sys.stderr)
+                warn(f"error: {outcome}")
                 failed = True
             else:
                 print_json(outcome)
@@ -78,6 +77,6 @@ def _running_here() -> Path | None:
     if not path.is_file():
         return None
     from clearline.site.endpoint import is_running
-    from clearline.site.whereabouts import locate_site
+    from clearline.site.loading import state_named_in
 
-    return path if is_running(locate_site(path).state) else None
+    return path if is_running(state_named_in(path)) else None

@@ -1,28 +1,25 @@
 """Commands for a running site's models."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from clearline.cli.common import (
-    Address,
     AsJson,
     Cursor,
     PageSize,
-    SiteFile,
-    SiteName,
-    connected,
+    on_site,
     print_json,
     print_table,
-    printable,
     say,
     short,
+    warn,
 )
 from clearline.errors import ClearlineError
 
 if TYPE_CHECKING:
+    from clearline.client.site import Site
     from clearline.views import ModelView
 
 app = typer.Typer()
@@ -32,88 +29,75 @@ app.add_typer(model_app, name="model", help="Load, unload and roll back a site's
 
 @app.command()
 @model_app.command("list")
+@on_site
 def models(
-    cursor: Cursor = None,
-    most: PageSize = 500,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
+    site: "Site", cursor: Cursor = None, most: PageSize = 500, as_json: AsJson = False
 ) -> None:
     """Show each model, whether it is staged and warmed, and the routes that it serves."""
-    with connected(site, address, name) as running:
-        answer = running.get_models(cursor, most)
+    answer = site.get_models(cursor, most)
     if as_json:
         return print_json(answer)
     columns = "model", "version", "digest", "handle", "state", "mib", "routes", "error"
     print_table(columns, map(_row, answer.models))
     if answer.next_cursor:
-        print(f"There are more models: --cursor {answer.next_cursor}", file=sys.stderr)
+        warn(f"There are more models: --cursor {answer.next_cursor}")
 
 
 @app.command()
-def reload(
-    site: SiteFile = None, address: Address = None, name: SiteName = None, as_json: AsJson = False
-) -> None:
+@on_site
+def reload(site: "Site", as_json: AsJson = False) -> None:
     """Apply the changed site file. A route whose new model fails keeps the old one; then exit 1."""
-    with connected(site, address, name) as running:
-        answer = running.reload()
+    answer = site.reload()
     say(answer, as_json, f"switched: {', '.join(answer.routes_switched) or 'nothing'}")
     failed = [model for model in answer.models if model.error]
     for model in failed:
-        print(printable(f"error: model {model.id}: {model.error}"), file=sys.stderr)
+        warn(f"error: model {model.id}: {model.error}")
     raise typer.Exit(bool(failed))
 
 
 @model_app.command()
+@on_site
 def load(
+    site: "Site",
     model: Annotated[str, typer.Argument(help="An id, id@version, digest or bundle's path.")],
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Stage a model afresh, warm it, and switch its routes to it. Or keep a bundle resident."""
-    with connected(site, address, name) as running:
-        try:
-            answer = running.load_model(model)
-        except ClearlineError as error:
-            if error.code != "NOT_FOUND" or not ("/" in model or Path(model).exists()):
-                raise
-            held = running.hold_model(model)
-            return say(held, as_json, f"{held.id} {held.version} has the handle {held.handle}")
+    try:
+        answer = site.load_model(model)
+    except ClearlineError as error:
+        if error.code != "NOT_FOUND" or not ("/" in model or Path(model).exists()):
+            raise
+        held = site.hold_model(model)
+        return say(held, as_json, f"{held.id} {held.version} has the handle {held.handle}")
     switched = ", ".join(answer.routes_switched) or "nothing"
     say(answer, as_json, f"{answer.id} {answer.version} is resident; switched: {switched}")
 
 
 @model_app.command()
+@on_site
 def unload(
+    site: "Site",
     model: Annotated[str, typer.Argument(help="An id, id@version, digest or handle.")],
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Free a model's memory. A route that uses it loads it again for its next image."""
-    with connected(site, address, name) as running:
-        answer = running.unload_model(model)
+    answer = site.unload_model(model)
     say(answer, as_json, f"unloaded from {', '.join(answer.cells) or 'no cell'}")
 
 
 @model_app.command()
+@on_site
 def rollback(
+    site: "Site",
     model: Annotated[
         str | None, typer.Argument(help="A model, for all its routes, or a route.")
     ] = None,
     route: Annotated[str | None, typer.Option(help="Only this route.")] = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Go back to the model that served before, until the bundle changes or `model load`."""
-    with connected(site, address, name) as running:
-        answer = running.rollback(model, route=route)
+    answer = site.rollback(model, route=route)
     served = (
         f"{route}: {m.id} {m.version} {short(m.digest)}" for route, m in answer.routes.items()
     )

@@ -1,25 +1,27 @@
 """Commands that look at a running site, or tell it to do something."""
 
-import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from clearline.cli.common import (
-    Address,
     AsJson,
     Cursor,
     PageSize,
     RouteOption,
-    SiteFile,
-    SiteName,
-    connected,
+    on_site,
     print_json,
     print_table,
     printable,
     say,
     short,
+    warn,
 )
+from clearline.errors import UsageError
+
+if TYPE_CHECKING:
+    from clearline.client.site import Site
+    from clearline.views import RouteStatus
 
 app = typer.Typer()
 
@@ -27,31 +29,17 @@ RouteArgument = Annotated[str | None, typer.Argument(help="A route; default all 
 
 
 @app.command()
-def status(
-    site: SiteFile = None, address: Address = None, name: SiteName = None, as_json: AsJson = False
-) -> None:
+@on_site
+def status(site: "Site", as_json: AsJson = False) -> None:
     """Show each route's health. Exit 1 if the site is not ready."""
-    with connected(site, address, name) as running:
-        answer = running.status()
+    answer = site.status()
     if as_json:
         print_json(answer)
     else:
         health = "ready" if answer.ready else "NOT READY"
         print(f"{printable(answer.name)} is {health}, up {answer.uptime_secs} s\n")
-        print_table(
-            ("route", "state", "queued", "oldest", "model", "detail"),
-            [
-                (
-                    r.id,
-                    r.state,
-                    r.queued,
-                    f"{r.oldest_age_secs:.0f} s",
-                    short(r.active_generation),
-                    r.detail,
-                )
-                for r in answer.instances
-            ],
-        )
+        columns = "route", "state", "queued", "oldest", "model", "detail"
+        print_table(columns, map(_route_row, answer.instances))
         for problem in answer.problems:
             print(f"problem: {printable(problem)}")
         for alarm in answer.alarms:
@@ -60,21 +48,20 @@ def status(
 
 
 @app.command()
+@on_site
 def queue(
+    site: "Site",
     route: RouteOption = None,
     states: Annotated[
-        list[str] | None, typer.Option("--state", help="List these; default the undecided.")
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="List these; default the undecided."),
     ] = None,
     cursor: Cursor = None,
     most: PageSize = 100,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how many jobs are in each state, the lanes, the cells and a page of jobs."""
-    with connected(site, address, name) as running:
-        answer = running.get_queue(route, [state.upper() for state in states or ()], cursor, most)
+    answer = site.get_queue(route, [state.upper() for state in states or ()], cursor, most)
     if as_json:
         return print_json(answer)
     lanes, cells = answer.scheduler.lanes, answer.scheduler.cells
@@ -93,71 +80,54 @@ def queue(
             for j in answer.jobs
         ],
     }
-    for columns, rows in tables.items():
-        if rows:
-            print_table(columns, rows)
+    for number, columns in enumerate(columns for columns, rows in tables.items() if rows):
+        if number:
             print()
+        print_table(columns, tables[columns])
     if answer.next_cursor:
-        print(f"There are more jobs: --cursor {answer.next_cursor}", file=sys.stderr)
+        warn(f"There are more jobs: --cursor {answer.next_cursor}")
 
 
 @app.command()
+@on_site
 def pause(
-    route: RouteArgument = None,
-    only: RouteOption = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
+    site: "Site", route: RouteArgument = None, only: RouteOption = None, as_json: AsJson = False
 ) -> None:
     """Run no new jobs until `resume`. Images are still admitted, and jobs in flight finish."""
-    with connected(site, address, name) as running:
-        answer = running.pause(route or only)
+    answer = site.pause(_one_route(route, only))
     say(answer, as_json, f"paused: {', '.join(answer.routes)}")
 
 
 @app.command()
+@on_site
 def resume(
-    route: RouteArgument = None,
-    only: RouteOption = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
+    site: "Site", route: RouteArgument = None, only: RouteOption = None, as_json: AsJson = False
 ) -> None:
     """Run jobs again after `pause`."""
-    with connected(site, address, name) as running:
-        answer = running.resume(route or only)
+    answer = site.resume(_one_route(route, only))
     say(answer, as_json, f"resumed: {', '.join(answer.routes)}")
 
 
 @app.command()
+@on_site
 def rescan(
-    route: RouteArgument = None,
-    only: RouteOption = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
+    site: "Site", route: RouteArgument = None, only: RouteOption = None, as_json: AsJson = False
 ) -> None:
     """Walk the spools now."""
-    with connected(site, address, name) as running:
-        answer = running.rescan(route or only)
+    answer = site.rescan(_one_route(route, only))
     say(answer, as_json, f"{answer.discovered} images discovered")
 
 
 @app.command()
+@on_site
 def retry(
+    site: "Site",
     inference_id: Annotated[str | None, typer.Argument(help="One job; default all.")] = None,
     route: RouteOption = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Try again whatever an operational failure left: jobs, publication, completion and cells."""
-    with connected(site, address, name) as running:
-        answer = running.retry(route, inference_id)
+    answer = site.retry(route, inference_id)
     cleanup, publication = answer.cleanup, answer.publication
     summary = (
         f"{len(answer.requeued)} jobs queued again, {publication.published} of "
@@ -171,18 +141,27 @@ def retry(
 
 
 @app.command()
+@on_site
 def reconcile(
-    route: RouteArgument = None,
-    only: RouteOption = None,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
+    site: "Site", route: RouteArgument = None, only: RouteOption = None, as_json: AsJson = False
 ) -> None:
     """Bring the files and the ledger into agreement now: complete what is owed, then walk."""
-    with connected(site, address, name) as running:
-        answer = running.reconcile(route or only)
+    answer = site.reconcile(_one_route(route, only))
     if as_json:
         return print_json(answer)
     print(f"{len(answer.reconciled)} unsettled jobs looked at\n")
     print_table(("state", "jobs"), answer.counts.items())
+
+
+def _one_route(argument: str | None, option: str | None) -> str | None:
+    """An empty name, as from a shell variable that is not set, must not mean every route."""
+    if argument is None:
+        return option
+    if option not in (None, argument):
+        raise UsageError("BAD_ARGS", f"give one route, not both {argument!r} and {option!r}")
+    return argument
+
+
+def _route_row(route: "RouteStatus") -> tuple[object, ...]:
+    oldest, model = f"{route.oldest_age_secs:.0f} s", short(route.active_generation)
+    return route.id, route.state, route.queued, oldest, model, route.detail

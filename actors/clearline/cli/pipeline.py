@@ -1,24 +1,16 @@
 """Commands for background pipelines."""
 
-import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clearline.cli.common import (
-    Address,
-    AsJson,
-    SiteFile,
-    SiteName,
-    connected,
-    print_json,
-    print_table,
-    printable,
-    say,
-)
+from clearline.cli.common import AsJson, on_site, print_json, print_table, say, warn
 from clearline.cli.infer import Bundle, path_or_handle
 from clearline.sources.stream_messages import MAX_INTERVAL_MS
 from clearline.views import PipelineView
+
+if TYPE_CHECKING:
+    from clearline.client.site import Site
 
 app = typer.Typer(no_args_is_help=True)
 
@@ -26,7 +18,9 @@ Pipeline = Annotated[int, typer.Argument(help="The id that `start` printed.")]
 
 
 @app.command()
+@on_site
 def start(
+    site: "Site",
     bundle: Bundle,
     source: Annotated[str, typer.Argument(help="A picture, stream:cameraN or rtsp://.")],
     limit: Annotated[
@@ -35,88 +29,62 @@ def start(
     interval_ms: Annotated[
         int, typer.Option(min=0, max=MAX_INTERVAL_MS, help="The pause between frames.")
     ] = 0,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Start a pipeline that outlives this command, and print its id."""
-    with connected(site, address, name) as running:
-        number = running.pipelines.start(
-            path_or_handle(bundle), source, limit=limit, interval_ms=interval_ms
-        )
-        say(running.pipelines.status(number), as_json, str(number))
+    number = site.pipelines.start(
+        path_or_handle(bundle), source, limit=limit, interval_ms=interval_ms
+    )
+    say(site.pipelines.status(number), as_json, str(number))
 
 
 @app.command()
+@on_site
 def result(
+    site: "Site",
     pipeline: Pipeline,
     after: Annotated[int, typer.Option(min=0, help="Only a result with a higher sequence.")] = 0,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the newest result as JSON. With none, print nothing, or null with --json."""
-    with connected(site, address, name) as running:
-        latest = running.pipelines.result(pipeline, after)
-        view = running.pipelines.status(pipeline)
+    latest = site.pipelines.result(pipeline, after)
+    view = site.pipelines.status(pipeline)
     if latest or as_json:
         print_json(latest)
     if view.last_error or not latest:
         note = view.last_error or "there is no new result"
-        print(printable(f"pipeline {pipeline} is {_state(view)}: {note}"), file=sys.stderr)
+        warn(f"pipeline {pipeline} is {_state(view)}: {note}")
 
 
 @app.command()
-def stop(
-    pipeline: Pipeline,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
-) -> None:
+@on_site
+def stop(site: "Site", pipeline: Pipeline, as_json: AsJson = False) -> None:
     """Free a pipeline's source and unpin its model. Its settings and its result stay."""
-    with connected(site, address, name) as running:
-        view = running.pipelines.stop(pipeline)
+    view = site.pipelines.stop(pipeline)
     say(view, as_json, f"pipeline {pipeline} has stopped at result {view.sequence}")
 
 
 @app.command()
-def restart(
-    pipeline: Pipeline,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
-) -> None:
+@on_site
+def restart(site: "Site", pipeline: Pipeline, as_json: AsJson = False) -> None:
     """Run a pipeline that has ended again. Its sequence goes on."""
-    with connected(site, address, name) as running:
-        view = running.pipelines.restart(pipeline)
+    view = site.pipelines.restart(pipeline)
     say(view, as_json, f"pipeline {pipeline} is running")
 
 
 @app.command()
-def destroy(
-    pipeline: Pipeline,
-    site: SiteFile = None,
-    address: Address = None,
-    name: SiteName = None,
-    as_json: AsJson = False,
-) -> None:
+@on_site
+def destroy(site: "Site", pipeline: Pipeline, as_json: AsJson = False) -> None:
     """Stop a pipeline and forget it. Its model stays resident."""
-    with connected(site, address, name) as running:
-        running.pipelines.destroy(pipeline)
+    site.pipelines.destroy(pipeline)
     say({"destroyed": pipeline}, as_json, f"pipeline {pipeline} is destroyed")
 
 
 @app.command("list")
-def list_pipelines(
-    site: SiteFile = None, address: Address = None, name: SiteName = None, as_json: AsJson = False
-) -> None:
+@on_site
+def list_pipelines(site: "Site", as_json: AsJson = False) -> None:
     """Show each pipeline, how far it has got, and its last error."""
-    with connected(site, address, name) as running:
-        views = running.pipelines.list()
+    views = site.pipelines.list()
     if as_json:
         return print_json({"pipelines": views})
     print_table(

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clearline.cli.common import (
-    Address,
     AsJson,
-    SiteFile,
-    SiteName,
-    connected,
+    on_site,
     print_json,
     print_table,
     printable,
     progress_bar,
+    say,
+    warn,
 )
 from clearline.errors import UsageError
 
 if TYPE_CHECKING:
     from clearline.client.running import RunningSite
+    from clearline.client.site import Site
     from clearline.views import Progress
 
 app = typer.Typer()
@@ -35,23 +35,26 @@ def demo(
     directory: Annotated[Path, typer.Option("--dir", help="Where to keep its site.")] = Path(
         "clearline-demo"
     ),
-    images: Annotated[int, typer.Option(min=1, max=10_000, help="How many trays to render.")] = 12,
+    images: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10_000, help="How many trays to render.")
+    ] = 12,
 ) -> None:
     """Render trays, run them through a real site, and show the decisions. It works offline."""
     from clearline.client.history import LocalHistory, Results, result_filter
     from clearline.client.running import running
     from clearline.demo.site import write_demo_site
     from clearline.site.loading import load_site
+    from clearline.site.whereabouts import locate_site
 
     site_file = write_demo_site(directory, images)
-    print(f"Rendered {images} trays. Starting the site {site_file} ...", file=sys.stderr)
+    warn(f"Rendered {images} trays. Starting the site {site_file} ...")
     with running(site_file) as site:
         progress = _drain(site) if site.wait_until_ready() else None
-    config = load_site(site_file)
-    results = Results(LocalHistory(config.paths.ledger), result_filter(), None, follow=False)
+    results = Results(LocalHistory(locate_site(site_file)), result_filter(), None, follow=False)
     rows = [(r.source.relative_path, r.decision.outcome, r.decision.rule) for r in results]
     print_table(("image", "decision", "rule"), sorted(rows))
-    print(f"\nThe images and their evidence are in {config.routes[0].completion.archive_dir}")
+    archive = load_site(site_file).routes[0].completion.archive_dir
+    print(f"\nThe images and their evidence are in {archive}")
     print(f"To keep the site running and drop in your own: clearline run {site_file}")
     _exit_for(progress)
 
@@ -77,12 +80,11 @@ def run(
     with running(default_site_file(site_file), address, detach=detach) as site:
         if not (status := site.wait_until_ready()):
             return None
-        line = (
-            f"ready {printable(status.name)}: dashboard at {site.dashboard_url or '(not running)'}"
-        )
-        print(line, file=sys.stderr if as_json and until_idle else sys.stdout, flush=True)
+        dashboard = site.dashboard_url or "(not running)"
+        stream = sys.stderr if as_json and until_idle else sys.stdout
+        print(f"ready {printable(status.name)}: dashboard at {dashboard}", file=stream, flush=True)
         if not until_idle:
-            _warn(status.problems)
+            _report(status.problems)
             return None if detach else site.serve()
         progress = _drain(site)
     if progress and as_json:
@@ -96,14 +98,11 @@ def run(
 
 
 @app.command()
-def stop(
-    site: SiteFile = None, address: Address = None, name: SiteName = None, as_json: AsJson = False
-) -> None:
+@on_site
+def stop(site: "Site", as_json: AsJson = False) -> None:
     """Finish what is in flight, and end the site."""
-    with connected(site, address, name) as running:
-        running.stop()
-    if as_json:
-        print_json({"status": "STOPPED"})
+    site.stop()
+    say({"status": "STOPPED"}, as_json, f"{site.link.name} has stopped")
 
 
 @app.command()
@@ -113,12 +112,13 @@ def check(site_file: SiteArgument = None, as_json: AsJson = False) -> None:
     from clearline.site.loading import default_site_file, load_site
 
     findings = list(check_site(load_site(default_site_file(site_file))))
+    ok = all(each.ok for each in findings)
     if as_json:
-        print_json({"ok": all(each.ok for each in findings), "checks": findings})
+        print_json({"ok": ok, "checks": findings})
     else:
         rows = [(each.subject, "ok" if each.ok else "FAILED", each.detail) for each in findings]
         print_table(("check", "result", "detail"), rows)
-    raise typer.Exit(not all(each.ok for each in findings))
+    raise typer.Exit(not ok)
 
 
 def _drain(site: "RunningSite") -> "Progress | None":
@@ -129,12 +129,12 @@ def _drain(site: "RunningSite") -> "Progress | None":
         )
 
 
-def _warn(problems: list[str]) -> None:
+def _report(problems: list[str]) -> None:
     for problem in problems:
-        print(f"problem: {printable(problem)}", file=sys.stderr)
+        warn(f"problem: {problem}")
 
 
 def _exit_for(progress: "Progress | None") -> None:
     left = progress.left if progress else ["stopped before the work was done"]
-    _warn(left)
+    _report(left)
     raise typer.Exit(bool(left))

@@ -1,7 +1,6 @@
 """Commands for recorded video."""
 
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from clearline.cli.common import (
     connected,
     print_json,
     progress_bar,
+    warn,
 )
 from clearline.errors import ClearlineError, UsageError
 
@@ -51,7 +51,9 @@ def prepare_camera_job(
 
 @app.command()
 def run(
-    video: Annotated[Path, typer.Argument(metavar="JOB_OR_FILE")],
+    video: Annotated[
+        Path, typer.Argument(metavar="JOB_OR_FILE", help="A job, a session or a video.")
+    ],
     bundle: Annotated[str, typer.Option(help="The model: an archive or a directory.")],
     results: Annotated[Path, typer.Option(help="The directory of results.")],
     pipeline: Annotated[
@@ -80,11 +82,7 @@ def run(
         print_json({"directory": directory, "report": report})
         return
     peak = max(report.peak_memory_mib, report.peak_cell_memory_mib)
-    print(
-        f"{report.frames} frames, inferred at {report.frames_per_second} a second;"
-        f" peak memory {peak} MiB",
-        file=sys.stderr,
-    )
+    warn(f"{report.frames} frames, {report.frames_per_second} a second; peak memory {peak} MiB")
     print(directory)
 
 
@@ -115,10 +113,12 @@ def export(
 @contextmanager
 def _watched(label: str) -> Iterator[Callable[[int, int], None]]:
     """Show a progress bar, and let SIGTERM and Ctrl-C unwind the work."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as bar:
             task = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
     except KeyboardInterrupt:
         raise ClearlineError("CANCELLED", "stopped; give the same command to finish") from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,8 +18,8 @@ from clearline.bundles.bundle_json.adapter import (
 )
 from clearline.bundles.bundle_json.checks import MAX_PORT_MIB
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
-from clearline.errors import InvalidInput, ModelError, UsageError
-from clearline.sources.stream_address import without_secrets
+from clearline.errors import ModelError, UsageError
+from clearline.sources.named_files import read_input
 from clearline.vision.quantised import Transform
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ InputAdapter = Callable[["ModelBundle", str, Any, Options], tuple[Any, Any, int]
 # (bundle, outputs, transforms, options) -> payload
 ResultAdapter = Callable[["ModelBundle", Tensors, Mapping[str, Any], Options], Any]
 
-_MAX_FILE_BYTES = max(MAX_PORT_MIB.values()) << 20  # an adapter has its own, lower limit
+MAX_FILE_BYTES = max(MAX_PORT_MIB.values()) << 20  # an adapter has its own, lower limit
 _IMAGE_DEFAULTS = {"layout": "NHWC", "color": "RGB", "resize": "stretch"}
 
 
@@ -127,21 +126,9 @@ def as_input(value: Value) -> Input:
     if isinstance(value, Image.Image):
         return _pixels_of(value)
     if isinstance(value, str | os.PathLike):
-        return read_input(Path(value))
+        return read_input(value, MAX_FILE_BYTES)
     kind = type(value).__name__
     raise UsageError("INPUT_MISMATCH", f"an input is a path, bytes, image or array, not {kind}")
-
-
-def read_input(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InvalidInput("IMAGE_TOO_LARGE", f"{path} is over {_MAX_FILE_BYTES >> 20} MiB")
-        with path.open("rb") as file:
-            return file.read(_MAX_FILE_BYTES + 1)  # a pipe or device has no size
-    except OSError as error:
-        raise InvalidInput(
-            "INPUT_MISSING", f"{without_secrets(str(path))}: {error.strerror}"
-        ) from None
 
 
 def _pixels_of(image: Image.Image) -> NDArray[Any]:

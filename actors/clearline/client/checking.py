@@ -22,7 +22,7 @@ class Finding(Record, frozen=True):
 
 
 def check_site(config: SiteConfig) -> Iterator[Finding]:
-    yield Finding("site file", True, f"{len(config.routes)} routes, {len(config.models)} models")
+    yield Finding("site file", True, f"routes: {len(config.routes)}, models: {len(config.models)}")
     yield from _paths(config)
     if config.bus:
         from clearline.bus.connection import probe

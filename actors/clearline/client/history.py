@@ -1,21 +1,23 @@
 """Past results, from the ledger itself where it is at hand, so that the site need not be up."""
 
 import re
+import sqlite3
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import datetime
-from pathlib import Path
-from typing import Protocol, Self, cast, get_args
+from typing import Protocol, cast, get_args
 
 from clearline.client.link import Link
-from clearline.errors import UsageError
+from clearline.errors import ClearlineError, UsageError
 from clearline.ledger import results
-from clearline.ledger.database import position_of, read_ledger
+from clearline.ledger.database import Database, position_of, read_ledger
 from clearline.ledger.generations import Generations
 from clearline.ledger.results import ResultFilter, ResultPage, StoredResult
 from clearline.results import Result
+from clearline.site.loading import load_site
+from clearline.site.whereabouts import Whereabouts
 from clearline.views import Explanation
 from clearline.vision.outputs import Verdict
 
@@ -29,6 +31,9 @@ class History(Protocol):
 
     def explain(self, inference_id: str) -> Explanation: ...
 
+    def require_route(self, route: str) -> None:
+        """Raises NOT_FOUND unless the site has that route, or once had it."""
+
 
 class RemoteHistory:
     def __init__(self, link: Link) -> None:
@@ -40,20 +45,39 @@ class RemoteHistory:
     def explain(self, inference_id: str) -> Explanation:
         return cast(Explanation, self._link.call("explain", inference_id))
 
+    def require_route(self, route: str) -> None:
+        self._link.call("get_queue", route, None, None, 1)
+
 
 class LocalHistory:
     """The scheduler's own `results` and `explain`, on a connection that only reads."""
 
-    def __init__(self, ledger: Path) -> None:
-        self._ledger = ledger
+    def __init__(self, site: Whereabouts) -> None:
+        self._site = site
 
     def results(self, wanted: ResultFilter, after: int, most: int) -> ResultPage:
-        with closing(read_ledger(self._ledger)) as db:
+        with self._reading() as db:
             return results.page(db, Generations(db), wanted, after, most)
 
     def explain(self, inference_id: str) -> Explanation:
-        with closing(read_ledger(self._ledger)) as db:
+        with self._reading() as db:
             return results.explain(db, Generations(db), inference_id)
+
+    def require_route(self, route: str) -> None:
+        with self._reading() as db:
+            if Generations(db).numbers(route):
+                return
+        if all(each.id != route for each in load_site(self._site.file, probe=False).routes):
+            raise ClearlineError("NOT_FOUND", f"there is no route {route!r}")
+
+    @contextmanager
+    def _reading(self) -> Iterator[Database]:
+        ledger = self._site.ledger
+        try:
+            with closing(read_ledger(ledger)) as db:
+                yield db
+        except sqlite3.DatabaseError as error:
+            raise ClearlineError("LEDGER_UNUSABLE", f"cannot read {ledger}: {error}") from None
 
 
 class Results(Iterator[Result]):
@@ -62,6 +86,8 @@ class Results(Iterator[Result]):
     def __init__(
         self, history: History, wanted: ResultFilter, cursor: str | None, follow: bool
     ) -> None:
+        if wanted.route is not None:
+            history.require_route(wanted.route)
         self._history = history
         self._wanted = wanted
         self._follow = follow
@@ -77,9 +103,6 @@ class Results(Iterator[Result]):
     def caught_up(self) -> bool:
         """Whether the next result has yet to be fetched."""
         return not self._ready
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Result:
         while not self._ready:
@@ -103,7 +126,7 @@ def result_filter(
     since: datetime | str | None = None,
 ) -> ResultFilter:
     verdict = next((each for each in get_args(Verdict) if each == (outcome or "").upper()), None)
-    if outcome and not verdict:
+    if outcome is not None and not verdict:
         raise UsageError("BAD_ARGS", f"the outcome {outcome!r} is not CLEAR, HOLD or FAIL")
     return ResultFilter(route, verdict, model, capture, _moment_ms(since))
 

@@ -2,12 +2,14 @@
 
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from clearline.errors import ClearlineError
-from clearline.site.attach import NAMESPACE, attach, is_running
+from clearline.site.attach import NAMESPACE, attach
+from clearline.site.endpoint import is_running
 
 _RESTART_SECS = 60
 _RETRY_SECS = 0.1
@@ -33,7 +35,8 @@ class Link:
         self._bound_to = scheduler
         self._attachment = ExitStack()
         self._scheduler: Any = None
-        self._lock = threading.Lock()
+        self._calls = 0  # under way, in any thread
+        self._lock = threading.RLock()
 
     def open(self) -> Any:
         """The scheduler's actor."""
@@ -42,23 +45,31 @@ class Link:
                 with ExitStack() as attachment:
                     attachment.enter_context(attach(state=self._state, address=self.address))
                     self._scheduler = self._bound_to or self._find()
-                    self._attachment = attachment.pop_all()
+                    self._attachment.push(attachment.pop_all())
             return self._scheduler
 
     def close(self) -> None:
+        """Calls that other threads have under way still get their answers."""
         with self._lock:
             self._scheduler = None
-            self._attachment.close()
+            self._detach_if_unused()
 
     def call(
         self, verb: str, *arguments: object, timeout: float | None = None, once: bool = False
     ) -> Any:
         """A verb that is lost with its scheduler is asked again, unless `once` forbids it."""
-        return self._ask("verb", (verb, *arguments), timeout, once=once)
+        with self._calling() as scheduler:
+            return self._ask(scheduler, "verb", (verb, *arguments), timeout, once)
 
     def check(self, timeout: float) -> None:
         """Raises unless the scheduler is at work."""
-        self._ask("check", (), timeout)
+        with self._calling() as scheduler:
+            self._ask(scheduler, "check", (), timeout, once=False)
+
+    def restart_scheduler(self) -> None:
+        import ray
+
+        ray.kill(self.open(), no_restart=False)
 
     def end_site(self) -> None:
         """Every other actor goes with the scheduler."""
@@ -71,10 +82,31 @@ class Link:
                 time.sleep(_RETRY_SECS)
         self.close()
 
+    @contextmanager
+    def _calling(self) -> Iterator[Any]:
+        """Leaving Ray would raise `SystemExit` in each thread that waits for an answer."""
+        with self._lock:
+            scheduler = self.open()
+            self._calls += 1
+        try:
+            yield scheduler
+        finally:
+            with self._lock:
+                self._calls -= 1
+                self._detach_if_unused()
+
+    def _detach_if_unused(self) -> None:
+        if self._scheduler is None and not self._calls:
+            self._attachment.close()
+
     def _ask(
-        self, method: str, arguments: tuple[object, ...], timeout: float | None, once: bool = False
+        self,
+        scheduler: Any,
+        method: str,
+        arguments: tuple[object, ...],
+        timeout: float | None,
+        once: bool,
     ) -> Any:
-        scheduler, give_up = self.open(), None
         import ray
         from ray.exceptions import (
             ActorDiedError,
@@ -86,6 +118,7 @@ class Link:
 
         from clearline.transport import send, unwrapped
 
+        give_up = None
         while True:
             try:
                 return ray.get(send(scheduler, method, *arguments), timeout=timeout)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,19 +12,19 @@ import msgspec
 
 from clearline.bundles.bundle_json.adapter import BundleJsonAdapter, as_pixels
 from clearline.bundles.bundle_json.schema import TensorPort
-from clearline.bundles.model import Input
-from clearline.client.adapters import read_input
+from clearline.bundles.model import Input, Port
+from clearline.client.adapters import MAX_FILE_BYTES
 from clearline.client.model_bundle import Inference, ModelBundle
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
 from clearline.names import shown
 from clearline.records import Record, from_saved_json
+from clearline.sources.named_files import read_input
 from clearline.sources.stream_address import is_live
 from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.outputs import Decision
 
 MAX_MAP_BYTES = 65_536
 MAX_HEX_BYTES = 4096
-
 
 _FileName = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+\Z")]
 
@@ -85,7 +85,7 @@ class Runner:
         elif self._image_input and path.suffix.lower() != ".json":
             yield from self._files(path, {self._image_input: path}, path.parent)
         else:
-            yield from self._files(path, _read_map(path), path.parent)
+            yield from self._files(path, _read_map(path, self._model.model.inputs), path.parent)
 
     def _stream(self, source: str) -> Iterator[InferenceRecord]:
         from clearline.sources.frames import LiveFrames
@@ -109,7 +109,7 @@ class Runner:
     def _files(
         self, source: Path, paths: Mapping[str, Path], root: Path
     ) -> Iterator[InferenceRecord]:
-        contents = {name: read_input(path) for name, path in paths.items()}
+        contents = {name: read_input(path, MAX_FILE_BYTES) for name, path in paths.items()}
         try:
             start = time.perf_counter()
             inputs = {name: self._decoded(name, data) for name, data in contents.items()}
@@ -184,8 +184,8 @@ def _spelled_out(port: TensorPort, data: bytes) -> dict[str, object]:
     }
 
 
-def _read_map(path: Path) -> dict[str, Path]:
-    data = read_input(path)
+def _read_map(path: Path, ports: Sequence[Port]) -> dict[str, Path]:
+    data, wanted = read_input(path), [port.name for port in ports]
     try:
         if len(data) > MAX_MAP_BYTES:
             raise ValueError(f"it is over {MAX_MAP_BYTES} bytes")
@@ -193,6 +193,8 @@ def _read_map(path: Path) -> dict[str, Path]:
     except ValueError as error:
         reason = f"{path} is not a JSON map from each input's name to a file: {error}"
         raise UsageError("SOURCE_INVALID", reason) from None
+    if names.keys() != set(wanted):
+        raise UsageError("INPUT_MISMATCH", f"{path} must have exactly the keys {wanted}")
     return {name: path.parent / file for name, file in names.items()}
 
 

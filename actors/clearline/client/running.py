@@ -14,11 +14,13 @@ from clearline.site.attach import attach
 from clearline.site.config import SiteConfig
 from clearline.site.embedded import EmbeddedRay, embedded_ray
 from clearline.site.loading import load_site
+from clearline.supervised import log
 from clearline.views import Progress, Status
 
-_WATCH_SECS = 0.25
+_WATCH_SECS = 1
 _PATIENCE_SECS = 1
 _PROGRESS_SECS = 0.05
+_MOST_UNANSWERED = 90  # checks, not seconds, so that a machine that stood still does not count
 
 
 class RunningSite:
@@ -45,10 +47,16 @@ class RunningSite:
         return None
 
     def serve(self) -> None:
-        """Until a signal, or `clearline stop`."""
+        """Until a signal, or `clearline stop`. A scheduler that hangs is started again."""
+        unanswered = 0
         while not self.interrupted.wait(_WATCH_SECS):
+            unanswered += 1
             with self._watching():
                 self.link.check(_PATIENCE_SECS)
+                unanswered = 0
+            if unanswered == _MOST_UNANSWERED:
+                log.error("the scheduler has stopped answering; restarting it")
+                self.link.restart_scheduler()
 
     def drain(self, report: Callable[[Progress], None]) -> Progress | None:
         """Until nothing more can be done. None if interrupted or stopped first."""

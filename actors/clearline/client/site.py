@@ -18,6 +18,7 @@ from clearline.results import Result
 from clearline.site.endpoint import is_running
 from clearline.site.loading import load_site
 from clearline.site.whereabouts import Whereabouts, locate_site
+from clearline.sources.named_files import read_input
 from clearline.states import State
 from clearline.vision.limits import MAX_IMAGE_BYTES
 from clearline.vision.outputs import Verdict
@@ -53,7 +54,7 @@ class Site:
         self.pipelines = Pipelines(link)
         link.open()
         if whereabouts and os.access(whereabouts.ledger, os.R_OK) and not link.address:
-            self.history = LocalHistory(whereabouts.ledger)
+            self.history = LocalHistory(whereabouts)
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +83,7 @@ class Site:
         return cast(views.Models, self.link.call("get_models", cursor, max))
 
     def infer(self, route: str, image: PathLike | bytes, *, timeout: float | None = None) -> Result:
-        """A durable job on a trigger route. It goes on even if `timeout` seconds pass first."""
+        """A durable job on a trigger route. It goes on if `timeout` raises `TimeoutError`."""
         return cast(Result, self.link.call("infer", route, _bytes_of(image), timeout=timeout))
 
     def results(
@@ -149,6 +150,8 @@ class Site:
         self, route: str, model: str, since: datetime | str | None = None
     ) -> Iterator[views.Replayed]:
         """Run a route's past images through another model. Nothing is recorded or moved."""
+        if os.sep in model or os.path.isfile(model):
+            model = absolute(model)
         wanted, after = result_filter(route, since=since), 0
         while page := cast(list[views.Replayed], self.link.call("replay", wanted, model, after)):
             yield from page
@@ -201,10 +204,9 @@ class Site:
 
 def _bytes_of(image: PathLike | bytes) -> bytes:
     if isinstance(image, str | os.PathLike):
-        with open(image, "rb") as file:
-            image = file.read(
-                min(os.fstat(file.fileno()).st_size or MAX_IMAGE_BYTES, MAX_IMAGE_BYTES) + 1
-            )
+        image = read_input(image)
+    if not isinstance(image, bytes | bytearray | memoryview):
+        raise UsageError("BAD_ARGS", f"an image is a path or bytes, not {type(image).__name__}")
     if not image:
         raise InvalidInput("EMPTY_BODY", "the image has no bytes")
     if len(image) > MAX_IMAGE_BYTES:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from clearline.errors import ClearlineError, InvalidInput
 from clearline.records import Record
 from clearline.sources.stream_address import StreamAddress
+from clearline.video.pictures import ANY_TITLE
 from clearline.vision.decode import decode
 
 log = logging.getLogger(__name__)
@@ -129,10 +130,11 @@ class LiveFrames:
                 pixels = decode(held.content).rgb8()
             else:
                 pixels = held.content.to_ndarray(format="rgb24").astype(np.uint8, copy=False)
-        except (InvalidInput, av.FFmpegError):
-            self._count_bad_frame(
-                self._bad_jpegs if isinstance(held.content, bytes) else MAX_BAD_FRAMES
-            )
+        except InvalidInput:
+            self._count_bad_frame(self._bad_jpegs)
+            return None
+        except av.FFmpegError:
+            self._count_bad_frame()
             return None
         self._bad_in_a_row = 0
         height, width, _ = pixels.shape
@@ -169,16 +171,10 @@ class LiveFrames:
 
     def _read_connection(self) -> str:
         """Read until it ends, and say why. FFmpeg's errors and logs quote the URL, so none pass."""
-        kind, options = ("v4l2", _CAMERA) if self._address.is_camera else ("rtsp", _RTSP)
         try:
-            with (
-                av.logging.Capture() as muffled,
-                av.open(
-                    self._address.location, "r", kind, options, timeout=self._silence
-                ) as container,
-            ):
-                if not container.streams.video:
-                    return "it carries no video"
+            with av.logging.Capture() as muffled, self._connect() as container:
+                if not container.streams.video or not container.streams.video[0].codec_context:
+                    return "it carries no video that can be decoded"
                 for packet, content in self._contents(container):
                     muffled.clear()
                     if self._closed.is_set():
@@ -189,6 +185,12 @@ class LiveFrames:
         except av.FFmpegError as error:
             return str(error.strerror)
         return "it has ended"
+
+    def _connect(self) -> InputContainer:
+        kind, options = ("v4l2", _CAMERA) if self._address.is_camera else ("rtsp", _RTSP)
+        return av.open(
+            self._address.location, "r", kind, options, timeout=self._silence, **ANY_TITLE
+        )
 
     def _contents(self, container: InputContainer) -> Iterator[tuple[_Packet, _Content | None]]:
         """Each packet, with the picture that it completes if that can be trusted."""

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,17 +13,17 @@ from msgspec.structs import asdict, replace
 from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 from clearline.bundles.cache import BundleCache
 from clearline.bundles.model import Input, Model, Tensors
-from clearline.errors import ClearlineError, InvalidInput, ModelError
+from clearline.errors import ClearlineError, ModelError
 from clearline.executor.failures import classify, raise_for
 from clearline.executor.leases import LeasedModel
 from clearline.records import to_json
 from clearline.results import Failure
 from clearline.sources.frames import LiveFrames
+from clearline.sources.named_files import read_input
 from clearline.sources.stream_address import is_live
 from clearline.sources.stream_messages import PipelineOrder, PipelineState
 from clearline.supervised import log
 from clearline.views import PipelineResult
-from clearline.vision.limits import MAX_IMAGE_BYTES
 from clearline.work import Answer, Work
 
 MAX_RESULT_BYTES = 65_536
@@ -91,7 +90,7 @@ class StreamWorker:
 
     def _pictures(self, source: ExitStack) -> Iterator[_Picture]:
         while not is_live(self._source):
-            yield _Picture(_read(Path(self._source)))
+            yield _Picture(read_input(self._source))
         self._frames = source.enter_context(LiveFrames(self._source, reconnect=True, bad_jpegs=1))
         if not self._stopped.is_set():
             for pixels, info, _, decode_ms in self._frames:
@@ -169,15 +168,6 @@ def _require_size(size: int, most: int) -> None:
         raise ClearlineError(
             "RESULT_TOO_LARGE", f"the model gave {size:,} bytes, and a pipeline keeps {most:,}"
         )
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            return file.read(min(size, MAX_IMAGE_BYTES) + 1)  # one byte more is refused as such
-    except OSError as error:
-        raise InvalidInput("INPUT_MISSING", f"{path}: {error.strerror}") from None
 
 
 def _us(milliseconds: float) -> int:

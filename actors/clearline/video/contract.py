@@ -11,14 +11,16 @@ from msgspec import Meta
 from clearline.errors import InvalidInput
 from clearline.records import Positive, Sha256, from_saved_json, to_pretty_json
 from clearline.sources.stream_address import without_secrets
+from clearline.vision.limits import MAX_IMAGE_PIXELS
 
 T = TypeVar("T")
 
 MAX_SEGMENT_BYTES = 128 * 2**20  # also of all the segments between two keyframes
+MAX_GROUP_FRAMES = 100_000  # between two keyframes
 MAX_DOCUMENT_BYTES = 64 * 2**20
 
 Name = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Contract(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -133,7 +135,7 @@ def require_file(path: Path) -> int:
 
 def read_file(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     if require_file(path) > limit:
-        raise InvalidInput("VIDEO_TOO_LARGE", f"{path} is larger than {limit >> 20} MiB")
+        raise too_large(path, f"it is over {limit >> 20} MiB")
     return path.read_bytes()
 
 
@@ -161,9 +163,22 @@ def parse(data: bytes, kind: type[T], path: Path) -> T:
         raise invalid(path, str(error)) from None
 
 
+def check_frame_size(name: object, width: int, height: int) -> None:
+    if width * height > MAX_IMAGE_PIXELS:
+        raise too_large(name, f"a frame has over {MAX_IMAGE_PIXELS:,} pixels")
+
+
 def changed(path: Path) -> InvalidInput:
     return InvalidInput("INPUT_CHANGED", f"{path} differs from what was recorded for it")
 
 
 def invalid(path: Path, reason: str) -> InvalidInput:
     return InvalidInput("DOCUMENT_INVALID", f"{path}: {reason}")
+
+
+def too_large(name: object, reason: str) -> InvalidInput:
+    return InvalidInput("VIDEO_TOO_LARGE", f"{name}: {reason}")
+
+
+def undecodable(name: object, reason: object) -> InvalidInput:
+    return InvalidInput("VIDEO_UNDECODABLE", f"{name}: {reason}")

@@ -117,5 +117,5 @@ def _read_checkpoint(path: Path) -> RangeResult | None:
 def _fail(failure: Failure) -> NoReturn:
     if failure.code == CANCELLED.code:
         raise ClearlineError(failure.code, failure.message)
-    kind = InvalidInput if failure.code == "VIDEO_UNDECODABLE" else ModelError
+    kind = InvalidInput if failure.code.startswith("VIDEO_") else ModelError
     raise kind(failure.code, failure.message)

@@ -2,22 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from clearline.errors import InvalidInput
 from clearline.video.contract import (
+    MAX_GROUP_FRAMES,
     MAX_SEGMENT_BYTES,
     CatalogEntry,
     Content,
     IndexEntry,
     Summary,
+    check_frame_size,
     invalid,
     parse,
     read_bound,
+    too_large,
 )
 from clearline.video.fragments import Sample, read_samples, read_track
 
@@ -32,18 +36,20 @@ class Segment(NamedTuple):
 class Group:
     """The segments from one keyframe to the next."""
 
-    segments: list[Segment]
-    shown: list[int] = field(default_factory=list)  # its frames' pts, in presentation order
+    segments: list[Segment] = field(default_factory=list)
+    size: int = 0  # in bytes
+    pts: list[int] = field(default_factory=list)  # of its packets, in decoding order
+    shown: list[int] = field(default_factory=list)  # of its frames, in presentation order
     # In an open group the last frames to be shown are stored after the next keyframe.
     borrowed: list[Segment] = field(default_factory=list)
 
-    @property
-    def size(self) -> int:
-        return sum(len(segment.data) for segment in self.segments)
-
-    @property
-    def pts(self) -> list[int]:
-        return [sample.pts for segment in self.segments for sample in segment.samples]
+    def add(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.size += len(segment.data)
+        self.pts += (sample.pts for sample in segment.samples)
+        if self.size > MAX_SEGMENT_BYTES or len(self.pts) > MAX_GROUP_FRAMES:
+            limits = f"{MAX_SEGMENT_BYTES >> 20} MiB or {MAX_GROUP_FRAMES:,} frames"
+            raise too_large(segment.path, f"over {limits} have passed without a keyframe")
 
 
 def segment_name(sequence: int) -> str:
@@ -60,20 +66,19 @@ class Epoch:
         self.summary = parse(self._summary, Summary, self._summary_path)
         self._index = read_bound(directory / "index.jsonl", self.summary.index)
         self.init = read_bound(directory / "init.mp4", self.summary.init)
-        try:
+        with _reading_boxes(directory / "init.mp4"):
             self._track = read_track(self.init)
-        except ValueError as error:
-            raise _broken(directory / "init.mp4", str(error)) from None
 
     def verify(self, session_id: str, clock_origin_ns: int, entry: CatalogEntry) -> None:
         """Check the summary against the catalog that lists it, and against the stream."""
         summary, media = self.summary, self.summary.media
+        check_frame_size(self._summary_path, media.width, media.height)
         stream, size = hashlib.sha256(self.init), len(self.init)
         segments = frames = duration = 0
-        ends: list[int] = []
+        ends: list[int] = []  # each group's first and last pts
         for group in self.groups():
             frames += len(group.shown)
-            ends = ends[:1] + group.shown if group.shown else ends
+            ends += group.shown[:1] + group.shown[-1:]
             for segment in group.segments:
                 stream.update(segment.data)
                 size += len(segment.data)
@@ -89,7 +94,8 @@ class Epoch:
             "timescale": (media.timescale, self._track.timescale),
             "duration": (media.duration, duration),
             "frames": (media.frames, frames),
-            "first_pts to last_pts": ([media.first_pts, media.last_pts], ends[:1] + ends[-1:]),
+            "first_pts": (media.first_pts, min(ends, default=None)),
+            "last_pts": (media.last_pts, max(ends, default=None)),
         }
         for key, (claimed, found) in claims.items():
             if claimed != found:
@@ -107,7 +113,7 @@ class Epoch:
     def groups(self) -> Iterator[Group]:
         media = self.summary.media
         latest = media.first_pts - 1
-        for number, (group, following) in enumerate(pairwise(chain(self._cut(), [Group([])]))):
+        for number, (group, following) in enumerate(pairwise(chain(self._cut(), [Group()]))):
             own, later = group.pts, following.pts
             leading = [pts for pts in later if pts < later[0]]
             held = [pts for pts in own if number == 0 or pts >= own[0]] + leading
@@ -130,13 +136,10 @@ class Epoch:
             if segment.samples[0].keyframe:
                 if group:
                     yield group
-                group = Group([])
+                group = Group()
             if group is None:
                 raise _broken(segment.path, "the stream does not start with a keyframe")
-            group.segments.append(segment)
-            if group.size > MAX_SEGMENT_BYTES:
-                reason = f"over {MAX_SEGMENT_BYTES >> 20} MiB have passed without a keyframe"
-                raise InvalidInput("VIDEO_TOO_LARGE", f"{segment.path}: {reason}")
+            group.add(segment)
         if group:
             yield group
 
@@ -149,10 +152,10 @@ class Epoch:
                 raise invalid(index, f"line {sequence} lists segment {entry.sequence}")
             path = self.directory / segment_name(sequence)
             data = read_bound(path, entry.content, MAX_SEGMENT_BYTES)
-            try:
-                samples = read_samples(data, self._track)
-            except ValueError as error:
-                raise _broken(path, str(error)) from None
+            with _reading_boxes(path):
+                samples = list(islice(read_samples(data, self._track), MAX_GROUP_FRAMES + 1))
+            if not 0 < len(samples) <= len(data):
+                raise _broken(path, "it declares no frame, or more frames than it has bytes")
             for sample in samples:
                 if due not in (None, sample.dts):
                     raise _broken(path, f"the decode timeline jumps from {due} to {sample.dts}")
@@ -164,6 +167,14 @@ class Epoch:
         for path in self.directory.glob("segments/[!.]*.m4s"):
             if f"segments/{path.name}" not in listed:
                 raise invalid(path, "index.jsonl does not list this segment")
+
+
+@contextmanager
+def _reading_boxes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise _broken(path, str(error)) from None
 
 
 def _broken(path: Path, reason: str) -> InvalidInput:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 _NOT_SYNC = 0x10000
+_LATEST_TICK = 2**62  # the format's timestamps are unsigned, and a decoder's are not
 
 
 class Track(NamedTuple):
@@ -45,9 +46,8 @@ def read_track(init: bytes) -> Track:
     return Track(media.take(), duration, flags)
 
 
-def read_samples(segment: bytes, track: Track) -> list[Sample]:
-    """A segment's samples, in decoding order."""
-    samples: list[Sample] = []
+def read_samples(segment: bytes, track: Track) -> Iterator[Sample]:
+    """In decoding order. A few bytes can declare billions, so take no more than can be held."""
     for fragment in _children(segment, b"moof"):
         traf = _only(fragment, b"traf")
         defaults = _fragment_defaults(_Fields(_only(traf, b"tfhd")), track)
@@ -55,13 +55,10 @@ def read_samples(segment: bytes, track: Track) -> list[Sample]:
         dts = start.take(8 if start.version else 4)
         for run in _children(traf, b"trun"):
             for duration, offset, flags in _run(_Fields(run), defaults):
-                samples.append(Sample(dts, dts + offset, duration, not flags & _NOT_SYNC))
+                if dts > _LATEST_TICK:
+                    raise ValueError(f"the timestamp {dts} is out of range")
+                yield Sample(dts, dts + offset, duration, not flags & _NOT_SYNC)
                 dts += duration
-                if len(samples) > len(segment):
-                    raise ValueError("it declares more frames than it has bytes")
-    if not samples:
-        raise ValueError("it holds no frame")
-    return samples
 
 
 class _Fields:

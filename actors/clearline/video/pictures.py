@@ -1,13 +1,16 @@
 """Decoded frames as upright RGB pixels."""
 
+from typing import Any
+
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from clearline.errors import InvalidInput
-
 Pixels = NDArray[np.uint8]
+
+# For `av.open`. PyAV 18 fails on a title that is not UTF-8; later ones do not, and lack the option.
+ANY_TITLE: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
 class Upright:
@@ -28,7 +31,3 @@ class Upright:
         pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
         turned = pixels.swapaxes(0, 1) if self._turned else pixels
         return np.ascontiguousarray(turned[self._steps], np.uint8)
-
-
-def undecodable(name: object, reason: object) -> InvalidInput:
-    return InvalidInput("VIDEO_UNDECODABLE", f"{name}: {reason}")

@@ -14,8 +14,9 @@ import av
 from clearline.errors import InvalidInput
 from clearline.records import Record
 from clearline.results import Failure, Gpu
+from clearline.video.contract import check_frame_size, undecodable
 from clearline.video.epoch import Epoch, Group
-from clearline.video.pictures import Pixels, Upright, undecodable
+from clearline.video.pictures import ANY_TITLE, Pixels, Upright
 from clearline.vision.outputs import Decision, Outputs
 from clearline.work import Answer, Outcome, Work
 
@@ -88,6 +89,7 @@ def decode_range(video_range: VideoRange) -> Iterator[tuple[Moment, Pixels]]:
         frame = next((frame for frame in frames if frame.pts == moment.pts), None)
         if frame is None or frame.is_corrupt:
             raise undecodable(video_range.name, f"frame {moment.frame} is missing or damaged")
+        check_frame_size(video_range.name, frame.width, frame.height)
         upright = upright or Upright(frame)
         yield moment, upright(frame)
 
@@ -137,7 +139,7 @@ def _range_of(epoch: Epoch, groups: list[Group], wanted: list[Moment]) -> VideoR
 
 def _decode(video_range: VideoRange) -> Iterator[av.VideoFrame]:
     try:
-        with av.open(io.BytesIO(video_range.stream), "r", format="mp4") as container:
+        with av.open(io.BytesIO(video_range.stream), "r", format="mp4", **ANY_TITLE) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise undecodable("init.mp4", "it has no video track that can be decoded")
             stream = container.streams.video[0]

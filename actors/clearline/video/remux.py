@@ -14,10 +14,13 @@ from av.container import InputContainer, OutputContainer
 from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
-from clearline.errors import InvalidInput
-from clearline.video.contract import MAX_SEGMENT_BYTES
-from clearline.video.pictures import Upright, undecodable
-from clearline.vision.limits import MAX_IMAGE_PIXELS
+from clearline.video.contract import (
+    MAX_GROUP_FRAMES,
+    MAX_SEGMENT_BYTES,
+    check_frame_size,
+    undecodable,
+)
+from clearline.video.pictures import ANY_TITLE, Upright
 
 # Playlists are left out: they would make FFmpeg open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts", "protocol_whitelist": "file"}
@@ -67,14 +70,11 @@ def remux(path: Path, output: IO[bytes]) -> Remuxed:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     name = str(path.absolute())  # a relative name with a colon would be taken for an address
-    with av.open(name, container_options=_CONTAINERS, metadata_errors="ignore") as container:
+    with av.open(name, container_options=_CONTAINERS, **ANY_TITLE) as container:
         stream = container.streams.best("video")
         if not isinstance(stream, VideoStream) or stream.codec_context is None:
             raise undecodable(path, "it has no video track that can be decoded")
-        if stream.width * stream.height > MAX_IMAGE_PIXELS:
-            raise InvalidInput(
-                "VIDEO_TOO_LARGE", f"{path}: a frame has over {MAX_IMAGE_PIXELS:,} pixels"
-            )
+        check_frame_size(path, stream.width, stream.height)
         yield container, stream
 
 
@@ -86,14 +86,16 @@ def _packets(container: InputContainer, stream: VideoStream) -> Iterator["av.Pac
 def _survey(path: Path) -> _Survey:
     _refuse_if_cut_short(path)
     times, hidden = array("q"), set[int]()
-    keyframes = since_keyframe = 0
+    keyframes = size = frames = 0
     with _opened(path) as (container, stream):
         # AVI has no presentation times, so FFmpeg makes them up.
         copyable = stream.codec.canonical_name in _COPIED_CODECS and container.format.name != "avi"
         for packet in _packets(container, stream):
-            keyframes += packet.is_keyframe
-            since_keyframe = packet.size + (0 if packet.is_keyframe else since_keyframe)
-            if not copyable or packet.pts is None or since_keyframe > MAX_SEGMENT_BYTES // 2:
+            if packet.is_keyframe:
+                keyframes, size, frames = keyframes + 1, 0, 0
+            size, frames = size + packet.size, frames + 1
+            far_from_keyframe = size > MAX_SEGMENT_BYTES // 2 or frames > MAX_GROUP_FRAMES // 2
+            if not copyable or packet.pts is None or far_from_keyframe:
                 return _Survey(times, hidden, False)
             if packet.is_keyframe and keyframes == 2:
                 copyable = _stands_alone(packet, stream)

@@ -3,7 +3,6 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -20,10 +19,10 @@ from clearline.video.contract import (
     changed,
     content_of,
     require_file,
+    undecodable,
 )
 from clearline.video.epoch import Epoch, segment_name
 from clearline.video.fragments import read_boxes, read_samples, read_track
-from clearline.video.pictures import undecodable
 from clearline.video.remux import remux
 from clearline.video.staging import publish, scratch, workspace
 
@@ -35,11 +34,10 @@ def seal(file: Path, session: Path) -> Path:
     require_file(file)
     if session.exists() and (session.is_file() or any(session.iterdir())):
         raise UsageError("OUTPUT_EXISTS", f"{session} exists; name a new or empty directory")
-    with workspace(session.absolute()) as work, scratch(work / "staged") as staged:
+    target = session.resolve()
+    with workspace(target) as work, scratch(work / "staged") as staged:
         write_session(file, staged)
-        with suppress(FileNotFoundError):
-            session.rmdir()
-        publish(staged, session)
+        publish(staged, target)
     return session
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from clearline.files import rename_no_replace, sync_directory
+from clearline.files import sync_directory
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def scratch(directory: Path) -> Iterator[Path]:
 def publish(staged: Path, target: Path) -> None:
     for directory, _, _ in os.walk(staged):
         sync_directory(directory)
-    rename_no_replace(staged, target)
+    staged.rename(target)  # a directory can replace nothing but an empty one
     sync_directory(target.parent)
 
 

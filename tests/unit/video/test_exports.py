@@ -5,7 +5,9 @@ import pytest
 from clearline.errors import UsageError
 from clearline.video.export import export_annotated, export_rerun
 from clearline.video.run import run_video
+from tests.support.cli import clearline_here
 from tests.support.clips import colour_picture, write_clip
+from tests.support.graphs import segmentation_bundle
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +51,16 @@ def test_rerun_reads_the_boxes_back_on_the_sessions_timeline(result, clip, tmp_p
     expected = [(n / 10, 128 * (n // 15 + 0.5) / 3, 32) for n in range(0, 45, 2)]
     np.testing.assert_allclose(boxes, expected, atol=1e-3)
     assert sum(bool(row.get("EncodedImage:blob")) for row in rows) == (23 if pictures else 0)
+
+
+def test_the_command_exports_a_sampled_segmentation_both_ways(clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pytest.importorskip("rerun")
+    model = segmentation_bundle(tmp_path / "model")
+    options = "--pipeline", "segmentation", "--every", 20, "--results", tmp_path
+    result = clearline_here("video", "run", clip, "--bundle", model, *options).stdout.strip()
+    options = "--from", clip, "--annotated", "a.mp4", "--rerun", "a.rrd"
+    assert clearline_here("video", "export", result, *options).stdout == "a.mp4\na.rrd\n"
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert [frame.time for frame in container.decode(video=0)] == [0, 2, 4]
+    assert (tmp_path / "a.rrd").stat().st_size

@@ -1,13 +1,18 @@
 import hashlib
 import json
+import os
 import shutil
+import struct
+from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from clearline.errors import InvalidInput, UsageError
 from clearline.video.epoch import Epoch
-from clearline.video.jobs import open_job, prepare_camera_job
-from clearline.video.ranges import plan_ranges
+from clearline.video.jobs import open_job, open_recording, prepare_camera_job
+from clearline.video.ranges import decode_range, plan_ranges
 from clearline.video.seal import seal
 from tests.support.clips import write_clip
 
@@ -41,9 +46,10 @@ def reseal(session, **summary_changes):
     lines = [json.dumps({"sequence": n, "content": content(p)}) for n, p in enumerate(parts, 1)]
     index = "\r\n".join(lines).encode()
     (epoch / "index.jsonl").write_bytes(index)
-    stream = content((epoch / "init.mp4").read_bytes() + b"".join(parts))
-    digests = {"index": content(index), "stream": stream, "segments": len(parts)}
-    edit(epoch / "summary.json", **digests | summary_changes)
+    init = (epoch / "init.mp4").read_bytes()
+    stream = content(init + b"".join(parts))
+    digests = {"index": content(index), "init": content(init), "stream": stream}
+    edit(epoch / "summary.json", **digests | {"segments": len(parts)} | summary_changes)
     summary = content((epoch / "summary.json").read_bytes())
     edit(session / "session.json", epochs=[{"source_id": "main", "epoch": 1, "summary": summary}])
 
@@ -141,6 +147,7 @@ def test_an_unlisted_segment_is_refused(session):
         {"epoch": 2},
         {"durability": "none"},
         {"session_start_ns": 5},
+        {"host_start_ns": 10**400, "session_start_ns": 10**400},
         {"segments": 2},
         {"stream": content(b"")},
     ],
@@ -184,3 +191,85 @@ def test_a_copy_that_goes_wrong_is_not_published(session, monkeypatch):
     files = Epoch.files
     monkeypatch.setattr(Epoch, "files", lambda self: list(files(self))[:-1])
     assert_refused(session, r"INPUT_MISSING.*\.m4s")
+
+
+def box(kind, *parts):
+    body = b"".join(parts)
+    return struct.pack(">I4s", 8 + len(body), kind) + body
+
+
+def fragment(frames, start=0):
+    """Frames of one tick that have no bytes."""
+    header = box(b"tfhd", struct.pack(">III", 0x8, 1, 1))
+    time = box(b"tfdt", struct.pack(">IQ", 1 << 24, start))
+    return box(b"moof", box(b"traf", header, time, box(b"trun", struct.pack(">II", 0, frames))))
+
+
+def frames_in(session):
+    with open_recording(session, session) as (_, epoch):
+        return sum(1 for each in plan_ranges(epoch) for _ in decode_range(each))
+
+
+@pytest.mark.parametrize(
+    ("segment", "cause"),
+    [
+        (fragment(2**32 - 1) + box(b"mdat", bytes(2**20)), "VIDEO_TOO_LARGE.*100,000 frames"),
+        (fragment(2**32 - 1), "TIMELINE_BROKEN.*more frames than it has bytes"),
+        (fragment(0), "TIMELINE_BROKEN.*no frame"),
+        (fragment(1, start=2**63), "TIMELINE_BROKEN.*out of range"),
+        (box(b"moof"), "TIMELINE_BROKEN.*0 traf boxes"),
+    ],
+    ids=["billions", "bare billions", "none", "late", "hollow"],
+)
+def test_a_segment_that_declares_the_impossible_is_refused(session, segment, cause):
+    (session / EPOCH / "segments/000001.m4s").write_bytes(segment)
+    reseal(session)
+    assert_refused(session, cause)
+
+
+@pytest.mark.parametrize(("name", "mib"), [("session.json", 64), (f"{EPOCH}/{FILES[3]}", 128)])
+def test_a_huge_file_is_refused_unread(session, name, mib):
+    os.truncate(session / name, 2**36)
+    assert_refused(session, f"VIDEO_TOO_LARGE.*{name}: it is over {mib} MiB")
+
+
+def test_too_many_bytes_between_keyframes_are_refused(session, monkeypatch):
+    segments = sorted((session / EPOCH).glob("segments/*"))
+    size = max(path.stat().st_size for path in segments)
+    monkeypatch.setattr("clearline.video.epoch.MAX_SEGMENT_BYTES", size)
+    for path in segments[1:]:
+        data = bytearray(path.read_bytes())
+        data[data.index(b"trun") + 17] |= 1  # its first frame is now no keyframe
+        path.write_bytes(data)
+    reseal(session)
+    assert_refused(session, "VIDEO_TOO_LARGE.*without a keyframe")
+
+
+@pytest.mark.parametrize("width", [1, 128], ids=["understated", "stated"])
+def test_a_sessions_frames_have_a_limit_whatever_it_says_of_them(session, monkeypatch, width):
+    monkeypatch.setattr("clearline.video.contract.MAX_IMAGE_PIXELS", 128 * 64 - 1)
+    media = json.loads((session / EPOCH / "summary.json").read_text())["media"]
+    reseal(session, media=media | {"width": width})
+    with pytest.raises(InvalidInput, match=r"VIDEO_TOO_LARGE.*over 8,191 pixels"):
+        frames_in(session)
+
+
+def test_a_track_name_need_not_be_utf_8(session):
+    init = session / EPOCH / "init.mp4"
+    assert b"VideoHandler" in init.read_bytes()
+    init.write_bytes(init.read_bytes().replace(b"VideoHandler", b"Kamera T\xfcr 2"))
+    reseal(session)
+    assert frames_in(session) == 45
+
+
+@given(name=st.sampled_from(FILES[2:]), place=st.integers(0, 699), junk=st.binary(max_size=4))
+def test_a_session_with_damaged_boxes_gives_every_frame_or_is_refused(
+    sealed, tmp_path_factory, name, place, junk
+):
+    session = shutil.copytree(sealed, tmp_path_factory.mktemp("damaged") / "session")
+    with (session / EPOCH / name).open("r+b") as file:
+        file.seek(place if name == "init.mp4" else place % 240)
+        file.write(junk)
+    reseal(session)
+    with suppress(InvalidInput):
+        assert frames_in(session) == 45

@@ -1,5 +1,6 @@
 import json
 from itertools import accumulate
+from pathlib import Path
 
 import av
 import numpy as np
@@ -164,3 +165,32 @@ def test_sealing_overwrites_nothing(tmp_path):
     session = seal(video, tmp_path / "session")
     with pytest.raises(UsageError, match="OUTPUT_EXISTS"):
         seal(video, session)
+
+
+def test_a_session_may_be_sealed_into_the_current_directory(tmp_path, monkeypatch):
+    video = write_clip(tmp_path / "clip.mp4", TIMES[:3])
+    (tmp_path / "session").mkdir()
+    monkeypatch.chdir(tmp_path / "session")
+    seal(video, Path())
+    assert len(frames_of(tmp_path / "session")) == 3
+
+
+def test_a_title_need_not_be_utf_8(tmp_path):
+    video = write_clip(tmp_path / "clip.mp4", TIMES[:3])
+    assert b"VideoHandler" in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Kamera T\xfcr 2"))
+    assert len(frames_of(video)) == 3
+
+
+def test_a_frame_of_too_many_pixels_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("clearline.video.contract.MAX_IMAGE_PIXELS", 128 * 64 - 1)
+    with pytest.raises(InvalidInput, match=r"VIDEO_TOO_LARGE.*clip\.mp4.*over 8,191 pixels"):
+        seal(write_clip(tmp_path / "clip.mp4", TIMES[:3]), tmp_path / "session")
+
+
+@pytest.mark.parametrize("limit", ["MAX_SEGMENT_BYTES", "MAX_GROUP_FRAMES"])
+def test_a_video_whose_keyframes_are_too_far_apart_is_encoded_again(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(f"clearline.video.remux.{limit}", 10)
+    session = seal(write_clip(tmp_path / "clip.mp4", TIMES[:12]), tmp_path / "session")
+    assert summary_of(session)["reencoded"]
+    assert [number_of(pixels) for _, pixels in frames_of(session)] == list(range(12))
