@@ -21,8 +21,11 @@ class Broker:
     """It stores nothing, so it comes back empty. `settings` are lines of mosquitto.conf."""
 
     def __init__(self, directory, *settings):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        # Bound but not listening, so that only Mosquitto gets the port, even after a kill.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port = self._reservation.getsockname()[1]
         self.url = f"mqtt://127.0.0.1:{self.port}"
         self.process = None
         self._file = directory / f"mosquitto-{self.port}.conf"
@@ -36,6 +39,7 @@ class Broker:
 
     def __exit__(self, *_):
         self.kill()
+        self._reservation.close()
 
     def start(self):
         self.process = subprocess.Popen([program("mosquitto", required=True), "-c", self._file])
@@ -78,9 +82,9 @@ class Peer:
     def receive(self, topic, payload):
         self.packets.append((topic, payload))
 
-    def send(self, topic, message, retain=False):
+    def send(self, topic, message, retain=False, qos=1):
         payload = self.format.encode(message) if isinstance(message, Message) else message
-        return self._client.publish(topic, payload, qos=1, retain=retain)
+        return self._client.publish(topic, payload, qos=qos, retain=retain)
 
     def payloads(self, topic_filter):
         return [data for topic, data in self.packets[:] if topic_matches_sub(topic_filter, topic)]

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
+from clearline.bus.dialling import address, dial
 from clearline.bus.formats import EnvelopeFormat, Format, JsonFormat, Message
-from clearline.bus.link import Link, Packet, Received, address, dial
+from clearline.bus.link import Link, Packet, Received
 from clearline.bus.topics import Topics
 from clearline.errors import ClearlineError
 from clearline.site.config import Bus

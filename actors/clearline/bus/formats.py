@@ -1,8 +1,8 @@
 """The two forms of a message on the wire: a protobuf envelope, or plain JSON."""
 
 import codecs
-import os
 import time
+import uuid
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -37,8 +37,6 @@ class Message(NamedTuple):
 
 
 class Format(Protocol):
-    max_image_bytes: int
-
     def encode(self, message: Message) -> bytes: ...
 
     def decode(self, payload: bytes) -> Message:
@@ -46,7 +44,6 @@ class Format(Protocol):
 
 
 class EnvelopeFormat:
-    max_image_bytes = 2**16
     _MAX_UNPACKED_BYTES = 2**20
 
     def __init__(self, topics: Topics, tags: dict[str, str]) -> None:
@@ -59,7 +56,7 @@ class EnvelopeFormat:
         envelope.identity.instance = message.route or ""
         header = envelope.header
         header.name = message.name
-        header.timestamp_ms = time.time_ns() // 10**6
+        header.timestamp_ms = now_ms()
         header.uuid = fresh_id()
         header.correlation_id = message.correlation_id or fresh_id()
         if message.reply_to:
@@ -79,9 +76,14 @@ class EnvelopeFormat:
             field, body = self._body(envelope, payload)
         except (DecodeError, ValueError) as error:
             raise InvalidInput("MALFORMED_BODY", f"not a valid envelope: {error}") from None
-        header, route = envelope.header, envelope.identity.instance or None
-        reply = (header.correlation_id or None, header.reply_to or None)
-        return Message(header.name, body, field, route, *reply)
+        return Message(
+            envelope.header.name,
+            body,
+            field,
+            route=envelope.identity.instance or None,
+            correlation_id=envelope.header.correlation_id or None,
+            reply_to=envelope.header.reply_to or None,
+        )
 
     def _body(self, envelope: Any, payload: bytes) -> tuple[BodyField, Any]:
         field: BodyField = envelope.WhichOneof("kind") or "structured"
@@ -93,7 +95,6 @@ class EnvelopeFormat:
 
 
 class JsonFormat:
-    max_image_bytes = 2**24
     _MAX_UNPACKED_BYTES = 24 * 2**20  # room for the largest image in base64
     _MAX_VALUES = 1_000_000  # `{},` takes 24 times its size once unpacked
 
@@ -127,9 +128,11 @@ class JsonFormat:
 
 
 def fresh_id() -> str:
-    """A version 4 UUID, in a third of the time that the `uuid` module takes."""
-    digits = os.urandom(15).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"
+    return str(uuid.uuid4())
+
+
+def now_ms() -> int:
+    return time.time_ns() // 10**6
 
 
 def _require_content(payload: bytes) -> None:

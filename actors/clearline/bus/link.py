@@ -8,22 +8,17 @@ import asyncio
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, cast
-from urllib.parse import urlsplit
 
 from paho.mqtt.client import Client, MQTTMessage
-from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
-from clearline.site.config import Bus, Secret
-from clearline.site.secrets import reveal
+from clearline.bus.formats import now_ms
 
 log = logging.getLogger(__name__)
 
-KEEPALIVE_SECS = 60
 HANDSHAKE_SECS = 10
 
 
@@ -40,44 +35,9 @@ class Received(NamedTuple):
     acknowledge: Callable[[], None]  # until then the broker keeps it for this site
 
 
-def address(settings: Bus) -> tuple[str, int]:
-    url = urlsplit(settings.url)
-    return url.hostname or "", url.port or (8883 if url.scheme == "mqtts" else 1883)
-
-
-def dial(settings: Bus, session: str | None = None, will: Packet | None = None) -> Client:
-    """Blocks to reach the broker and ask for a connection. A named session is persistent."""
-    client = Client(
-        CallbackAPIVersion.VERSION2,
-        session or "",
-        clean_session=not session,
-        reconnect_on_failure=False,
-        manual_ack=True,
-    )
-    client.max_inflight_messages = 0
-    if settings.username:
-        password = _line(settings.password) if settings.password else None
-        client.username_pw_set(_line(settings.username), password)
-    if urlsplit(settings.url).scheme == "mqtts":
-        context = ssl.create_default_context(cafile=settings.ca_file)
-        if settings.cert_file:
-            context.load_cert_chain(settings.cert_file, settings.key_file, password="")
-        client.tls_set_context(context)
-    if will:
-        client.will_set(*will, qos=1)
-    client.connect(*address(settings), KEEPALIVE_SECS)
-    if client.socket() is None:
-        raise ConnectionError("the broker hung up")
-    return client
-
-
-def _line(secret: str | Secret) -> str:
-    return reveal(secret).decode("utf-8-sig", errors="replace").rstrip("\r\n")
-
-
 class Link:
     def __init__(self, client: Client, receive: Callable[[Received], None]) -> None:
-        self.opened_ms = time.time_ns() // 10**6
+        self.opened_ms = now_ms()
         self.ended: str | None = None  # why
         self._client = client
         self._receive = receive

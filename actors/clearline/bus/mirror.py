@@ -1,10 +1,9 @@
 """The decision mirror: single values of a fresh result, for consumers that only read signals."""
 
-import time
 from collections.abc import Iterable, Sequence
 
 from clearline.bus.connection import Connection
-from clearline.bus.formats import Message
+from clearline.bus.formats import Message, now_ms
 from clearline.bus.port import SitePort
 from clearline.bus.reports import timestamp
 from clearline.ledger.outbox import Outgoing
@@ -25,7 +24,7 @@ class Mirror:
 
     def reflect(self, rows: Sequence[Outgoing], connected_ms: int) -> None:
         """A signal reads as the present, so a result from a backlog sends none."""
-        since_ms = max(connected_ms, time.time_ns() // 10**6 - FRESH_MS)
+        since_ms = max(connected_ms, now_ms() - FRESH_MS)
         for row in rows:
             if row.committed_ms >= since_ms and (signals := self._signals.get(row.route)):
                 self._send(row, signals)

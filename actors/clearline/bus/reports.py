@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-import time
 from collections import deque
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from clearline.bus.connection import Connection
-from clearline.bus.formats import Message
+from clearline.bus.formats import Message, now_ms
 from clearline.bus.port import SitePort
 from clearline.bus.topics import COMPONENT
 from clearline.site.config import SiteConfig
@@ -123,7 +122,7 @@ def _event_body(event: Event) -> dict[str, Any]:
     body: dict[str, Any] = {
         "severity": event.severity,
         "type": event.type,
-        "timestamp": timestamp(time.time_ns() // 10**6),
+        "timestamp": timestamp(now_ms()),
         "context": {
             key: _text(item[:MAX_TEXT]) if isinstance(item, str) else item
             for key, item in event.context.items()
@@ -142,7 +141,7 @@ def _metric_body(device: str, group: str, measures: dict[str, float]) -> dict[st
     metrics = [{"Name": name, "Unit": _unit(name), "StorageResolution": 60} for name in measures]
     directive = {"Namespace": "edgecommons", "Dimensions": [list(dimensions)], "Metrics": metrics}
     return {
-        "_aws": {"Timestamp": time.time_ns() // 10**6, "CloudWatchMetrics": [directive]},
+        "_aws": {"Timestamp": now_ms(), "CloudWatchMetrics": [directive]},
         **dimensions,
         **{name: float(value) for name, value in measures.items()},
     }

@@ -64,11 +64,8 @@ class BusService:
         self._triggers.configure(routes)
         # Only triggers are worth keeping while the site is away. At quality 0 the broker replays no
         # stale command, and `resume` gets past the unacknowledged triggers that are waiting for it.
-        live = (*topics.command_filters, topics.republish_state, topics.republish_config)
-        self._connection.listen(
-            dict.fromkeys((*live, *self._cameras.topics), 0)
-            | dict.fromkeys(self._triggers.filters, 1)
-        )
+        live = [*topics.command_filters, *topics.broadcasts, *self._cameras.topics]
+        self._connection.listen(dict.fromkeys(live, 0) | dict.fromkeys(self._triggers.filters, 1))
         self._reporter.send_config()
 
     def problem(self) -> str | None:
@@ -112,21 +109,21 @@ class BusService:
         return bool(self._triggers.listeners(topic)) and not (
             (command and command[1] in VERBS)
             or topic in self._cameras.topics
-            or topic in (self._topics.republish_state, self._topics.republish_config)
+            or topic in self._topics.broadcasts
         )
 
     def _receive_trigger(self, received: Received) -> None:
         try:
-            self._tasks.spawn(self._triggers.receive(received, self._decode(received)))
+            self._triggers.receive(received, self._decode(received))
         except InvalidInput as error:
             for route in self._triggers.listeners(received.topic):
-                self._site.refuse_trigger(route, "", error.code)
+                self._triggers.report(route, error)
             received.acknowledge()
 
     def _dispatch(self, topic: str, message: Message) -> None:
         if command := self._topics.command(topic):
             self._commands.receive(*command, message)
-        elif topic in (self._topics.republish_state, self._topics.republish_config):
+        elif topic in self._topics.broadcasts:
             self._reporter.republish(topic)
         else:
             self._cameras.receive(topic, message)

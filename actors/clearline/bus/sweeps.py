@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import time
 from typing import Any
 
 import msgspec
 
 from clearline.bus.connection import Connection
-from clearline.bus.formats import Message, fresh_id
+from clearline.bus.formats import Message, fresh_id, now_ms
 from clearline.bus.port import SitePort
 from clearline.errors import ClearlineError
 from clearline.messages import Claim
@@ -74,15 +73,16 @@ class Sweeper:
         await asyncio.sleep(rest)
 
     async def _sweep(self) -> None:
-        now_ms = time.time_ns() // 10**6
+        began_ms = now_ms()
         stored = int(self._site.recall(self._key).get(self._key, 0))
-        watermark = stored if stored <= now_ms else 0  # the clock has been set back
+        watermark = stored if stored <= began_ms else 0  # the clock has been set back
         page = await self._page(None)
         # Only what had ended by the first page is sure to be listed on some page of this sweep.
-        reached = min(now_ms, max((entry.ended_ms for entry in page.jobs), default=0))
+        reached = min(began_ms, max((entry.ended_ms for entry in page.jobs), default=0))
         for _ in range(MAX_PAGES):
             unverified = await self._absorb([e for e in page.jobs if e.ended_ms >= watermark])
-            reached = min([reached, *(ms for ms in unverified if ms > now_ms - UNVERIFIED_MS)])
+            worth_retrying = [ms for ms in unverified if ms > began_ms - UNVERIFIED_MS]
+            reached = min([reached, *worth_retrying])
             if not page.next_cursor:
                 if (reached := max(reached, watermark)) != stored:
                     await self._site.remember(self._key, b"%d" % reached)

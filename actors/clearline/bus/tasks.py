@@ -9,14 +9,15 @@ log = logging.getLogger(__name__)
 
 class Tasks:
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[None]] = set()
+        # In order: tasks that queue for a semaphore leave it quickly only from the front.
+        self._running: dict[asyncio.Task[None], None] = {}
 
     def __len__(self) -> int:
         return len(self._running)
 
     def spawn(self, work: Coroutine[object, object, None]) -> None:
         task = asyncio.create_task(work)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._finished)
 
     def keep_running(self, step: Callable[[], Awaitable[None]]) -> None:
@@ -32,7 +33,7 @@ class Tasks:
         await asyncio.gather(*self._running, return_exceptions=True)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
-        self._running.remove(task)
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()):
             log.error("work on the bus failed", exc_info=error)
 

@@ -23,7 +23,7 @@ class Topics:
         self.state = f"{self._own}/state"
         self.config = f"{self._own}/cfg"
         self.republish_state = f"{self._device}/_bcast/cmd/republish-state"
-        self.republish_config = f"{self._device}/_bcast/cmd/republish-cfg"
+        self.broadcasts = (self.republish_state, f"{self._device}/_bcast/cmd/republish-cfg")
         self.command_filters = (f"{self._own}/cmd/#", f"{self._own}/+/cmd/#")
         own = re.escape(self._own)
         self._command = re.compile(rf"{own}/(?:(?P<route>[^/]+)/)??cmd/(?P<verb>.+)")

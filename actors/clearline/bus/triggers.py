@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -23,15 +24,17 @@ from clearline.site.config import Count, Route, TriggerSource
 
 log = logging.getLogger(__name__)
 
+MAX_PATH = 1024
 MAX_CORRELATION_ID = 128
 # The broker holds back triggers that want acknowledging. Nothing but this holds back the others.
 MAX_WAITING_BYTES = 256 * 2**20
 _OVERHEAD_BYTES = 4096
+_AT_ONCE = 64  # for each route, since a trigger costs the scheduler time for as long as it waits
 _OWED = "bus/reply/"
 
 
 class _Reference(Record, frozen=True):
-    relative_path: Annotated[str, Meta(max_length=1024)]
+    relative_path: Annotated[str, Meta(max_length=MAX_PATH)]
     sha256: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
     bytes: Count
 
@@ -92,6 +95,11 @@ def _is_reference(keys: Iterable[str]) -> bool:
     return needed <= given or ("relativePath" in given and "image" not in given)
 
 
+def _named_path(body: object) -> str:
+    path = body.get("relativePath") if isinstance(body, dict) else None
+    return path[:MAX_PATH] if isinstance(path, str) else ""
+
+
 class Triggers:
     def __init__(self, connection: Connection, site: SitePort, tasks: Tasks) -> None:
         self.filters: dict[str, dict[str, int]] = {}  # to routes, each with its cap on an image
@@ -99,12 +107,13 @@ class Triggers:
         self._site = site
         self._tasks = tasks
         self._waiting_bytes = 0
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
         self.configure(())
 
     def configure(self, routes: Iterable[Route]) -> None:
         self.filters = {}
         self._matcher: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
-        most = self._connection.format.max_image_bytes
+        most = self._connection.settings.max_inline_bytes
         for route in routes:
             if isinstance(source := route.source, TriggerSource):
                 for topic_filter in source.subscribe:
@@ -120,30 +129,46 @@ class Triggers:
         for key, note in self._site.recall(_OWED).items():
             self._tasks.spawn(self._reply(key, from_json(note, _Owed)))
 
-    async def receive(self, received: Received, request: Message) -> None:
-        """The broker is told only when each route has committed the job, or refused it."""
+    def receive(self, received: Received, request: Message) -> None:
         size = 0 if received.qos else len(received.payload) + _OVERHEAD_BYTES
+        triggers = {}
+        for route, max_image_bytes in self.listeners(received.topic).items():
+            try:
+                if size and self._waiting_bytes + size > MAX_WAITING_BYTES:
+                    raise InvalidInput("RESOURCE_LIMIT", "too many triggers are waiting for intake")
+                triggers[route] = parse_trigger(request, max_image_bytes)
+            except InvalidInput as refusal:
+                self.report(route, refusal, _named_path(request.body))
+                self._reply_with_error(request, refusal)
         self._waiting_bytes += size
-        crowded = bool(size) and self._waiting_bytes > MAX_WAITING_BYTES
+        sender = request._replace(body=None)  # unpacked, it may take many times its size
+        self._tasks.spawn(self._admit_all(triggers, sender, size, received.acknowledge))
+
+    def report(self, route: str, refusal: InvalidInput, path: str = "") -> None:
+        self._site.refuse_trigger(route, path, refusal.code)
+
+    async def _admit_all(
+        self,
+        triggers: dict[str, Trigger],
+        request: Message,
+        size: int,
+        acknowledge: Callable[[], None],
+    ) -> None:
+        """The broker is told only when each route has committed the job, or refused it."""
         try:
-            listeners = self.listeners(received.topic).items()
             await asyncio.gather(
-                *(self._admit(route, cap, request, crowded) for route, cap in listeners)
+                *(self._admit(route, trigger, request) for route, trigger in triggers.items())
             )
         finally:
             self._waiting_bytes -= size
-        received.acknowledge()
+        acknowledge()
 
-    async def _admit(
-        self, route: str, max_image_bytes: int, request: Message, crowded: bool
-    ) -> None:
+    async def _admit(self, route: str, trigger: Trigger, request: Message) -> None:
         try:
-            trigger = self._parse(route, max_image_bytes, request, crowded)
-            inference_id = await self._site.admit_trigger(route, trigger)
+            async with self._turns[route]:
+                inference_id = await self._site.admit_trigger(route, trigger)
         except ClearlineError as error:
-            if request.reply_to:
-                reply = failure_reply(request.name or "trigger", request, error)
-                self._tasks.spawn(self._connection.deliver(request.reply_to, reply))
+            self._reply_with_error(request, error)
             return
         if request.reply_to:
             key = _OWED + fresh_id()
@@ -151,16 +176,10 @@ class Triggers:
             await self._site.remember(key, to_json(owed))
             self._tasks.spawn(self._reply(key, owed))
 
-    def _parse(self, route: str, max_image_bytes: int, request: Message, crowded: bool) -> Trigger:
-        try:
-            trigger = parse_trigger(request, max_image_bytes)
-            if crowded:
-                raise InvalidInput("RESOURCE_LIMIT", "too many triggers are waiting for intake")
-        except InvalidInput as refusal:
-            path = request.body.get("relativePath") if isinstance(request.body, dict) else None
-            self._site.refuse_trigger(route, path if isinstance(path, str) else "", refusal.code)
-            raise
-        return trigger
+    def _reply_with_error(self, request: Message, error: ClearlineError) -> None:
+        if request.reply_to:
+            reply = failure_reply(request.name or "trigger", request, error)
+            self._tasks.spawn(self._connection.deliver(request.reply_to, reply))
 
     async def _reply(self, key: str, owed: _Owed) -> None:
         try:

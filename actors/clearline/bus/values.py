@@ -5,7 +5,8 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-_INT64_MAX = 2**63 - 1
+_INT64 = range(-(2**63), 2**63)
+_UINT64 = range(2**64)
 
 
 def fill(message: Any, plain: Any) -> None:
@@ -67,8 +68,8 @@ def _fill_value(target: Any, value: Any) -> None:  # noqa: C901  (one flat case 
         fields = target.map_value.fields
         for key, item in value.items():
             _fill_value(fields[key], item)
-    elif kind is int:
-        setattr(target, "int_value" if value <= _INT64_MAX else "uint_value", value)
+    elif kind is int and value in _INT64:
+        target.int_value = value
     elif kind is bool:
         target.bool_value = value
     elif kind is list or kind is tuple:
@@ -78,7 +79,9 @@ def _fill_value(target: Any, value: Any) -> None:  # noqa: C901  (one flat case 
             _fill_value(add(), item)
     elif kind is bytes:
         target.bytes_value = value
-    elif value is None or kind is float:  # as in JSON, a number that is not finite is null
+    elif kind is int and value in _UINT64:
+        target.uint_value = value
+    elif value is None or kind in (float, int):  # a number that has no form here is null
         target.null_value = 0
     else:
         raise TypeError(f"an envelope cannot carry a {kind.__name__}")

@@ -10,8 +10,8 @@ from clearline.bus.port import SitePort
 from clearline.bus.reports import redacted, state_body
 from clearline.bus.topics import COMPONENT, Topics
 from clearline.errors import ClearlineError
-from clearline.records import Document, Record
-from clearline.site.config import Digest, Positive, Text
+from clearline.records import Document, Positive, Record
+from clearline.site.config import Digest, Text
 from clearline.states import State
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, UnsetType
 
 from clearline.bundles.facts import CPU, CUDA, Provider
-from clearline.records import Document
+from clearline.records import Document, Positive
 from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.rule_types import DecisionRules
 
@@ -14,7 +14,7 @@ Token = Annotated[str, Meta(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*\Z", max_length=64)
 Digest = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
-Positive = Annotated[int, Meta(ge=1, le=10**12)]
+Amount = Annotated[Positive, Meta(le=10**12)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Duration = Annotated[float, Meta(gt=0, le=1e9)]
 Percent = Annotated[int, Meta(ge=1, le=100)]
@@ -56,9 +56,9 @@ class Runtime(Document, frozen=True):
     providers: tuple[Provider, ...] = ()  # in order; default CUDA, then CPU if `allowCpuOnly`
     required_provider: Provider | UnsetType | None = UNSET  # default CUDA, unless `allowCpuOnly`
     allow_cpu_only: bool = False  # run on the CPU of each node that has no GPU
-    cpu_cells: Positive = 1  # CPU cells on each such node
+    cpu_cells: Amount = 1  # CPU cells on each such node
     executor_cells_per_gpu: Literal[1] = 1  # always one
-    load_concurrency_per_gpu: Positive = 1  # models that a cell may be loading at once
+    load_concurrency_per_gpu: Amount = 1  # models that a cell may be loading at once
     normalise_on_gpu: bool = False  # upload 8-bit pixels; it has not run on a real card
 
     @property
@@ -79,12 +79,12 @@ class GpuSettings(Document, frozen=True):
 
 
 class SchedulerSettings(Document, frozen=True):
-    max_batch_size: Positive = 32  # jobs in one batch
+    max_batch_size: Amount = 32  # jobs in one batch
     max_batch_latency_ms: Count = 0  # how long a batch may wait to fill
-    max_resident_models: Positive | None = None  # a cap for each cell, beside the memory budget
+    max_resident_models: Amount | None = None  # a cap for each cell, beside the memory budget
     hot_ttl_secs: Seconds = 120  # after this wait, a cold lane displaces a busy model
     min_residency_secs: Seconds | None = None  # default ten times the reload time, at most 15
-    max_attempts: Positive = 5  # tries before a transient failure becomes final
+    max_attempts: Amount = 5  # tries before a transient failure becomes final
     retry_backoff_secs: Duration = 2  # the first delay; it doubles, with jitter
     max_retry_backoff_secs: Duration = 300  # the longest delay
     queue_age_warning_secs: Duration = 300  # an older job marks its route degraded
@@ -103,9 +103,9 @@ class Discovery(Document, frozen=True):
 
 class Publish(Document, frozen=True):
     confirmation_timeout_secs: Duration = 10  # for the broker's acknowledgement of one attempt
-    max_attempts: Positive = 100  # counted only while connected
-    outbox_capacity: Positive = 100_000  # unconfirmed results at which intake pauses
-    outbox_reserve_budget_mib: Positive = 256  # their total size at which intake pauses
+    max_attempts: Amount = 100  # counted only while connected
+    outbox_capacity: Amount = 100_000  # unconfirmed results at which intake pauses
+    outbox_reserve_budget_mib: Amount = 256  # their total size at which intake pauses
 
 
 class TrustedKey(Document, frozen=True):
@@ -171,7 +171,7 @@ class TriggerSource(Document, frozen=True, tag_field="kind", tag="trigger"):
     subscribe: tuple[str, ...] = ()  # MQTT topic filters
     file_root: Path | None = None  # where file references resolve
     inline_staging: Path | None = None  # default a directory for the route in `paths.staging`
-    max_inline_bytes: Positive | None = None  # lowers the bus format's own cap
+    max_inline_bytes: Amount | None = None  # lowers the bus format's own cap
     node: str | None = None  # the address or host name that has the files; default the head
 
 
@@ -190,9 +190,12 @@ class Completion(CompletionDefaults, frozen=True):
     failed_dir: Path | None = None  # likewise for `quarantine`; unset, the image stays
 
     @property
+    def actions(self) -> set[Action | None]:
+        return {self.on_success, self.on_invalid_input, self.on_operational_failure}
+
+    @property
     def mutates(self) -> bool:
-        actions = (self.on_success, self.on_invalid_input, self.on_operational_failure)
-        return any(action == "delete" or self.directory_for(action) for action in actions)
+        return any(action == "delete" or self.directory_for(action) for action in self.actions)
 
     def directory_for(self, action: Action | None) -> Path | None:
         """Where the action moves an image, if it does."""
@@ -217,7 +220,7 @@ class Route(Document, frozen=True):
     source: SpoolSource | TriggerSource
     enabled: bool = True  # false stops intake; accepted jobs finish
     priority: Priority = 0  # each 100 makes a job's wait count once more
-    deadline_ms: Positive | None = None  # a job undecided this long after admission is `HOLD`
+    deadline_ms: Amount | None = None  # a job undecided this long after admission is `HOLD`
     decision_rules: DecisionRules | None = None  # in place of the bundle's
     expect_input_every_secs: Duration | None = None  # a longer silence raises an alarm
     reprocess_existing_on_model_change: bool = False  # judge files kept in place again
@@ -259,6 +262,10 @@ class Bus(Document, frozen=True):
     tags: dict[str, str] = {}  # sent in every envelope
     state_every_secs: Duration = 5  # between state messages
     metrics_every_secs: Duration | None = None  # between metric messages; unset, none are sent
+
+    @property
+    def max_inline_bytes(self) -> int:
+        return 16 * 2**20 if self.format == "json" else 64 * 2**10
 
 
 class Retention(Document, frozen=True):

@@ -75,6 +75,11 @@ def test_tls_checks_both_sides_and_carries_a_burst(tmp_path):
         asyncio.run(echo(settings))
         assert "certificate verify failed" in asyncio.run(probe(replace(settings, ca_file=client)))
         assert asyncio.run(probe(Bus(url, ca_file=server)))
+        for mistake, words in [
+            ({"ca_file": tmp_path / "absent.crt"}, "absent.crt: No such file"),
+            ({"key_file": server_key}, "client.crt, with its unencrypted key"),
+        ]:
+            assert words in asyncio.run(probe(replace(settings, **mistake)))
 
 
 def test_a_password_is_read_from_its_file_and_never_shown(tmp_path):
@@ -90,6 +95,10 @@ def test_a_password_is_read_from_its_file_and_never_shown(tmp_path):
         problem = asyncio.run(probe(settings))
         assert "refused the connection" in problem
         assert "hunter2" not in problem
+        secret.write_text("pässword", "utf-16")
+        assert "as UTF-8" in asyncio.run(probe(settings))
+        secret.write_bytes(bytes(2**20))
+        assert "over 65,535 bytes" in asyncio.run(probe(settings))
 
 
 def test_only_a_lost_link_leaves_the_last_will(broker):
@@ -119,6 +128,18 @@ def test_the_broker_keeps_what_the_site_has_not_acknowledged(broker):
 
     with Peer(broker) as peer:
         assert asyncio.run(visit_twice(peer)) == [b"only received", b"sent meanwhile"]
+
+
+def test_a_client_id_names_the_session(broker):
+    async def visit(peer):
+        async with connected(Bus(broker.url, device="old", client_id="mine"), ["in"]):
+            pass
+        peer.send("in", b"sent meanwhile").wait_for_publish()
+        async with connected(Bus(broker.url, device="new", client_id="mine")) as (_, inbox):
+            return (await inbox.get()).payload
+
+    with Peer(broker) as peer:
+        assert asyncio.run(visit(peer)) == b"sent meanwhile"
 
 
 def test_a_broker_that_comes_back_empty_is_subscribed_to_again(broker):

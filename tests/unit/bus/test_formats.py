@@ -82,6 +82,11 @@ def test_any_plain_value_comes_back_with_its_type(value):
     assert exactly(ENVELOPE.decode(ENVELOPE.encode(Message("x", value))).body) == exactly(value)
 
 
+def test_a_number_that_an_envelope_cannot_hold_is_null():
+    numbers = [2**64, -(2**63) - 1, math.inf, math.nan]
+    assert ENVELOPE.decode(ENVELOPE.encode(Message("x", numbers))).body == [None] * 4
+
+
 def test_an_envelope_carries_the_tags_and_fresh_ids():
     first, second = (Envelope.FromString(ENVELOPE.encode(Message("x", {}))) for _ in range(2))
     ids = {text for e in (first, second) for text in (e.header.uuid, e.header.correlation_id)}

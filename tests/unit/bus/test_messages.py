@@ -124,7 +124,7 @@ def test_a_huge_trigger_is_too_large_and_can_still_be_answered(format):
     message = format.decode(format.encode(Message("x", body, reply_to="r")))
     assert message.reply_to == "r"
     with pytest.raises(InvalidInput, match="INLINE_TOO_LARGE"):
-        parse_trigger(message, format.max_image_bytes)
+        parse_trigger(message, 2**24)
 
 
 def test_the_sample_hint_gives_the_source_of_the_sample_result(data):

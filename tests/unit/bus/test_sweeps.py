@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from clearline.bus.cameras import Cameras
+from clearline.bus import sweeps
 from clearline.bus.connection import Connection
-from clearline.site.config import Bus, Camera, Readiness, Route, SpoolSource
+from clearline.bus.sweeps import Sweeper
+from clearline.site.config import Bus, Camera
 from tests.support.broker import DEVICE, Broker
 from tests.support.camera import SimulatedCamera
 
@@ -42,24 +43,19 @@ class RecordingSite:
 def line(request, tmp_path):
     """A camera, a site, and a function that starts a new bus for one sweep."""
     site = RecordingSite()
-    binding = Camera("cam-01", reconcile_capture_status_secs=0.01)
-    route = Route("line", "m", SpoolSource(tmp_path, Readiness("cameraStatus"), camera=binding))
+    binding = Camera("cam-01", reconcile_capture_status_secs=0.001)
 
     async def sweep():
         def receive(packet):
-            cameras.receive(packet.topic, connection.format.decode(packet.payload))
+            sweeper.receive(connection.format.decode(packet.payload))
 
         connection = Connection(Bus(broker.url, format=request.param), DEVICE, receive)
-        cameras = Cameras(connection, site)
-        site.claimed, camera.questions = [], []
-        cameras.configure([route])
-        connection.listen(dict.fromkeys(cameras.topics, 0))
+        sweeper = Sweeper(connection, site, "line", binding)
+        site.claimed = []
+        connection.listen({connection.topics.inbox("line"): 0})
         running = asyncio.create_task(connection.run(lambda: None))
-        async with asyncio.timeout(30):
-            while sum("cursor" not in question for question in camera.questions) < 2:
-                await asyncio.sleep(0.005)
+        await asyncio.wait_for(sweeper.sweep_and_rest(), 60)
         running.cancel()
-        await cameras.stop()
         await connection.leave()
         return set(site.claimed)
 
@@ -91,6 +87,26 @@ def test_a_sweep_that_is_cut_short_leaves_the_watermark(line):
     assert site.watermark() is None
     camera.fail_later_pages = False
     assert sweep() == set(ids)
+
+
+def test_an_endless_catalog_is_given_up(line, monkeypatch, caplog):
+    camera, site, sweep = line
+    monkeypatch.setattr(sweeps, "MAX_PAGES", 2)
+    ids = capture_at(camera, *range(HOUR_AGO_MS, HOUR_AGO_MS + 9))
+    assert (sweep(), site.watermark()) == (set(ids[-4:]), None)
+    assert "RESOURCE_LIMIT" in caplog.text
+
+
+def test_a_camera_that_is_silent_or_talks_nonsense_is_named(line, monkeypatch, caplog):
+    camera, site, sweep = line
+    camera._answer = lambda _: {"ok": True, "result": {"jobs": 7}}
+    sweep()
+    assert "MALFORMED_BODY" in caplog.text
+    camera.receive = lambda *_: None
+    monkeypatch.setattr(sweeps, "PAGE_SECS", 0.01)
+    sweep()
+    assert "CAMERA_SILENT" in caplog.text
+    assert site.watermark() is None
 
 
 def test_a_slow_capture_on_a_later_page_hides_none_that_came_during_the_sweep(line):
