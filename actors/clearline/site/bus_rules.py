@@ -9,14 +9,13 @@ from clearline.site.mistakes import Mistake
 from clearline.site.rules import check_secret, require_distinct
 from clearline.vision.rule_paths import PathError, parse_path
 
-_NOT_IN_LEVEL = re.compile(r"[/+#\\\x00-\x1f\x7f-\x9f]|\.\.")
 MAX_LEVEL_BYTES = 64
 MAX_TOPIC_LEVELS = 8
 MAX_TOPIC_BYTES = 256
 MAX_SIGNALS = 32
 
+_NOT_IN_LEVEL = re.compile(r"[/+#\\\x00-\x1f\x7f-\x9f]|\.\.")
 _TOPIC_CLASSES = ("state", "cfg", "metric", "log", "data", "evt", "cmd", "app")
-_INLINE_CAPS = {"edgecommons": 64 * 2**10, "json": 16 * 2**20}
 _SIGNAL_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)*", re.ASCII)
 _FILTER_LEVEL = r"(\+|[^/+#]*)"
 _FILTER = re.compile(rf"({_FILTER_LEVEL}/)*({_FILTER_LEVEL}|#)")
@@ -62,7 +61,8 @@ def _is_broker_url(text: str) -> bool:
     with suppress(ValueError):
         url = urlsplit(text)
         is_bare = re.fullmatch(r"mqtts?://[^/?#\s]+/?", text, re.I)
-        return bool(is_bare and url.hostname and url.port != 0)
+        host = (url.hostname or "").encode("idna")  # as a socket does
+        return bool(is_bare and host and url.port != 0)
     return False
 
 
@@ -81,7 +81,7 @@ def _check_trigger(key: str, trigger: TriggerSource, bus: Bus | None) -> None:
             raise _invalid(place, f"a topic filter is 1 to {MAX_TOPIC_BYTES} bytes of plain text")
         if not _FILTER.fullmatch(topic):
             raise _invalid(place, "`+` stands alone in a level, and `#` alone in the last")
-    if bus and (trigger.max_inline_bytes or 0) > (cap := _INLINE_CAPS[bus.format]):
+    if bus and (trigger.max_inline_bytes or 0) > (cap := bus.max_inline_bytes):
         raise _invalid(f"{key}.maxInlineBytes", f"the `{bus.format}` format allows at most {cap}")
 
 

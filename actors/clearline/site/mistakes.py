@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import ValidationError, inspect
 
 from clearline.errors import ClearlineError
+from clearline.records import cause_and_place
 from clearline.site.config import SiteConfig
 
 _MOVED_KEYS = {
@@ -43,8 +44,8 @@ def suggest(word: str, known: Collection[str]) -> str:
 
 def explain(error: ValidationError, document: object) -> Mistake:
     """Reword msgspec's complaint. Of the values, only a misspelt choice is ever repeated."""
-    problem, _, place = str(error).partition(" - at `")
-    key = place.rpartition("$")[2].strip(".`")
+    problem, place = cause_and_place(error)
+    key = place.lstrip(".")
     kinds, value = _follow(key, document)
     if field := re.fullmatch(
         r"Object (contains unknown|missing required) field `(.*)`", problem, re.S
@@ -56,8 +57,6 @@ def explain(error: ValidationError, document: object) -> Mistake:
         else:
             choices = _choices(_follow(key, document)[0])
             problem = "missing; " + (suggest("", choices) if choices else "this key is required")
-    elif place.startswith("key"):
-        problem = "every key must be text; put it in quotes"
     elif choices := _choices(kinds):
         problem = (
             f"not an allowed value; {suggest(value if isinstance(value, str) else '', choices)}"
@@ -84,19 +83,26 @@ def _in_words(types: re.Match[str]) -> str:
     return " or ".join(_TYPE_WORDS.get(name, name) for name in types[1].split(" | "))
 
 
-def _follow(key: str, document: Any) -> tuple[list[inspect.Type], object]:
+def _follow(key: str, document: object) -> tuple[list[inspect.Type], object]:
     """The types that may stand at `key`, and the value that does."""
     kinds, value = [inspect.type_info(SiteConfig)], document
     for name, index in re.findall(r"(\w+)|\[(\d+)\]", key.removesuffix("[...]")):
         if index:
             kinds = [kind.item_type for kind in kinds if isinstance(kind, inspect.VarTupleType)]
-            value = value[int(index)]
+            value = _child(value, int(index))
         else:
-            kinds, value = _field_types(kinds, name), value.get(name)
+            kinds, value = _field_types(kinds, name), _child(value, name)
         kinds = [one for kind in kinds for one in getattr(kind, "types", [kind])]
         if isinstance(value, dict):
             kinds = [k for k in kinds if getattr(k, "tag", None) == value.get("kind", "")] or kinds
     return kinds, value
+
+
+def _child(value: Any, step: str | int) -> object:
+    try:
+        return value[step]
+    except (LookupError, TypeError):
+        return None
 
 
 def _field_types(kinds: list[inspect.Type], name: str) -> list[inspect.Type]:

@@ -29,12 +29,12 @@ def read_document(path: Path) -> object:
         raise _too_deep() from None
     except ValueError as error:
         raise _unreadable(f"not valid {path.suffix[1:].upper()}: {error}") from None
-    _check_values(document, MAX_DEPTH)
+    _check_values(document)
     return document
 
 
-def _unreadable(problem: str) -> Mistake:
-    return Mistake("SITE_FILE_UNREADABLE", "", problem)
+def _unreadable(problem: str, key: str = "") -> Mistake:
+    return Mistake("SITE_FILE_UNREADABLE", key, problem)
 
 
 def _too_deep() -> Mistake:
@@ -47,9 +47,7 @@ def _read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise Mistake("SITE_FILE_TOO_LARGE", "", f"larger than {MAX_BYTES >> 20} MiB")
-        if not data.strip():
-            raise _unreadable("the file is empty")
-        return data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except FileNotFoundError:
         raise Mistake("SITE_FILE_MISSING", "", "no such site file") from None
     except OSError as error:
@@ -57,16 +55,26 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise _unreadable(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    if not text.strip():
+        raise _unreadable("the file is empty")
+    return text
 
 
-def _check_values(value: object, levels_left: int) -> None:
-    if isinstance(value, str) and _NOT_TEXT.search(value):
-        raise _unreadable("a value holds a NUL or half of a surrogate pair; remove it")
-    if isinstance(value, dict | list):
-        if not levels_left:
-            raise _too_deep()
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_values(item, levels_left - 1)
+def _check_values(value: object, key: str = "", depth: int = 1) -> None:
+    if isinstance(value, dict | list) and depth > MAX_DEPTH:
+        raise _too_deep()
+    match value:
+        case str() if _NOT_TEXT.search(value):
+            raise _unreadable("it holds a NUL or half of a surrogate pair; remove that", key)
+        case list():
+            for index, item in enumerate(value):
+                _check_values(item, f"{key}[{index}]", depth + 1)
+        case dict():
+            for name, item in value.items():
+                if not isinstance(name, str):
+                    raise _unreadable("every key must be text; put it in quotes", key)
+                _check_values(name, key)
+                _check_values(item, f"{key}.{name[:100]}".lstrip("."), depth + 1)
 
 
 def _parse_toml(text: str) -> object:

@@ -1,6 +1,7 @@
 """Rules on where a site's directories lie, so that no route feeds on or harms another's files."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,21 +18,6 @@ class _Place(NamedTuple):
     is_mutated: bool = False
 
 
-class _Places:
-    def __init__(self, places: list[_Place]) -> None:
-        self._at: dict[tuple[str | None, tuple[str, ...]], list[_Place]] = {}
-        for place in places:
-            self._at.setdefault((place.node, place.path.parts), []).append(place)
-
-    def holding(self, inner: _Place) -> _Place | None:
-        parts = inner.path.parts
-        for depth in range(len(parts), 0, -1):
-            for outer in self._at.get((inner.node, parts[:depth]), ()):
-                if outer is not inner:
-                    return outer
-        return None
-
-
 def check_paths(site: SiteConfig) -> None:
     routes = {f"routes[{index}]": route for index, route in enumerate(site.routes)}
     roots = [root for key, route in routes.items() if (root := _root(key, route))]
@@ -39,17 +25,20 @@ def check_paths(site: SiteConfig) -> None:
     paths = site.paths
     swept = [_place("paths.modelCache", paths.cache), _place("paths.staging", paths.staged)]
     own = [_place("paths.state", paths.state), _place("paths.stateDb", paths.ledger), *swept]
-    for key, route in routes.items():
-        if isinstance(route.source, TriggerSource):
-            _check_staging(f"{key}.source", route.source, paths.staged)
-
+    stagings = [
+        _contained_staging(f"{key}.source", route.source, paths.staged)
+        for key, route in routes.items()
+        if isinstance(route.source, TriggerSource)
+    ]
+    fix = "one route would remove images that the other needs, so give each its own"
+    _keep_out(stagings, stagings, "OVERLAPPING_MUTATING_ROOTS", fix)
     mutated = [root for root in roots if root.is_mutated]
     fix = "a route that moves or deletes files needs a root of its own"
     _keep_out(roots, mutated, "OVERLAPPING_MUTATING_ROOTS", fix)
     _keep_out(mutated, roots, "OVERLAPPING_MUTATING_ROOTS", fix)
     spools = [root for root in roots if root.is_spool]
     fix = "what is written there would be read as input, so move one of them"
-    _keep_out(targets + own[::-1], spools, "OUTPUT_INSIDE_SOURCE_ROOT", fix)
+    _keep_out(own + targets, spools, "OUTPUT_INSIDE_SOURCE_ROOT", fix)
     fix = "old files are deleted there, so move one of them"
     _keep_out(spools, swept, "OUTPUT_INSIDE_SOURCE_ROOT", fix)
     for target in targets:
@@ -62,10 +51,9 @@ def _place(key: str, path: Path, node: str | None = None) -> _Place:
 
 
 def _root(key: str, route: Route) -> _Place | None:
-    source, completion = route.source, route.completion
+    source = route.source
     if isinstance(source, SpoolSource):
-        actions = completion.on_success, completion.on_invalid_input
-        is_mutated = {*actions, completion.on_operational_failure} != {"retainInPlace"}
+        is_mutated = route.completion.actions != {"retainInPlace"}
         place = _place(f"{key}.source.root", source.root, source.node)
         return place._replace(is_spool=True, is_mutated=is_mutated)
     if source.file_root:
@@ -81,13 +69,17 @@ def _targets(key: str, route: Route) -> Iterator[_Place]:
 
 
 def _keep_out(inners: list[_Place], outers: list[_Place], code: str, fix: str) -> None:
-    places = _Places(outers)
-    for inner in reversed(inners):
-        if outer := places.holding(inner):
-            raise Mistake(code, inner.key, f"{inner.path} is within {outer.key}; {fix}")
+    by_path = defaultdict(list)
+    for outer in outers:
+        by_path[outer.node, outer.path].append(outer)
+    for inner in inners:
+        for path in inner.path, *inner.path.parents:
+            for outer in by_path[inner.node, path]:
+                if outer is not inner:
+                    raise Mistake(code, inner.key, f"{inner.path} is within {outer.key}; {fix}")
 
 
-def _check_staging(key: str, trigger: TriggerSource, staging: Path) -> None:
+def _contained_staging(key: str, trigger: TriggerSource, staging: Path) -> _Place:
     code, node = "INLINE_STAGING_NOT_CONTAINED", trigger.node
     inline = _place(f"{key}.inlineStaging", trigger.inline_staging or staging, node)
     if not inline.path.is_relative_to(_place("", staging, node).path):
@@ -98,6 +90,7 @@ def _check_staging(key: str, trigger: TriggerSource, staging: Path) -> None:
             raise Mistake(
                 code, root.key, f"it overlaps the route's staging, {inline.path}; move one"
             )
+    return inline
 
 
 def _check_creatable(target: _Place) -> None:

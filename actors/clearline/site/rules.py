@@ -83,13 +83,12 @@ def _check_model(key: str, entry: ModelEntry, site: SiteConfig) -> None:
 
 def _check_route(key: str, route: Route, site: SiteConfig) -> None:
     _check_reference(f"{key}.model", route.model, site)
-    completion = route.completion
-    actions = completion.on_success, completion.on_invalid_input, completion.on_operational_failure
-    if "archive" in actions and completion.archive_dir is None:
+    if "archive" in route.completion.actions and route.completion.archive_dir is None:
         problem = "an action of this route is `archive`; set the directory, or another action"
         raise Mistake("MISSING_ARCHIVE_DIR", f"{key}.completion.archiveDir", problem)
     if isinstance(route.source, SpoolSource):
-        _check_spool(f"{key}.source", route.source, site)
+        _check_readiness(f"{key}.source", route.source, site)
+        _check_globs(f"{key}.source", route.source)
     if route.decision_rules:
         with _blamed_on(f"{key}.decisionRules"):
             validate_rules(route.decision_rules)
@@ -112,13 +111,14 @@ def _check_reference(key: str, reference: str, site: SiteConfig) -> None:
     raise Mistake("UNRESOLVED_MODEL_REF", key, problem)
 
 
-def _check_spool(key: str, spool: SpoolSource, site: SiteConfig) -> None:
-    mode = spool.readiness.mode
-    if mode == "stability" and spool.camera:
+def _check_readiness(key: str, spool: SpoolSource, site: SiteConfig) -> None:
+    mode, camera = spool.readiness.mode, spool.camera
+    if mode == "stability" and camera:
         problem = "a camera proves its files; use `cameraSidecar` or `cameraStatus`"
         raise Mistake("STABILITY_NOT_PERMITTED_ON_CAMERA_ROUTE", f"{key}.readiness.mode", problem)
-    if mode == "cameraStatus" and not spool.camera:
-        problem = "`cameraStatus` asks a camera; give its `instance`"
+    is_heard = camera and (camera.subscribe_announcements or camera.reconcile_capture_status_secs)
+    if mode == "cameraStatus" and not is_heard:
+        problem = "`cameraStatus` asks a camera; give its `instance`, and leave hints or sweeps on"
         raise Mistake("CAMERA_BINDING_REQUIRED", f"{key}.camera", problem)
     if mode == "cameraStatus" and not site.bus:
         problem = "`cameraStatus` asks over the bus; set `bus.url`, or use `cameraSidecar`"
@@ -126,6 +126,9 @@ def _check_spool(key: str, spool: SpoolSource, site: SiteConfig) -> None:
     if "/" in spool.readiness.marker_suffix:
         problem = "a suffix ends a file's name; remove the `/`"
         raise Mistake("SCHEMA_INVALID", f"{key}.readiness.markerSuffix", problem)
+
+
+def _check_globs(key: str, spool: SpoolSource) -> None:
     if not spool.include:
         raise Mistake("SCHEMA_INVALID", f"{key}.include", "list a glob, or leave the key out")
     for name, globs in ("include", spool.include), ("exclude", spool.exclude):

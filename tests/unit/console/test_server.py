@@ -5,6 +5,8 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from clearline.console.server import Console
@@ -74,6 +76,20 @@ def test_a_wrong_question_is_refused_by_name(browser, target, named):
     reply = browser.get(f"/api/{target}")
     assert reply.status_code == 400
     assert named in reply.json()["message"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["search", "trend", "job", "image"]),
+    st.dictionaries(
+        st.sampled_from(["text", "route", "outcome", "before", "after", "secs", "id", "side"]),
+        st.sampled_from(["null", "1e999", "nan", "-1", "9" * 5000, "%00", "%ed%a0%80"]) | st.text(),
+        max_size=2,
+    ),
+)
+def test_any_question_is_refused_or_put_to_the_site(console, what, query):
+    target = f"/api/{what}?" + "&".join(map("=".join, query.items()))
+    assert console.reply("localhost", target).status in (400, 503)
 
 
 def test_a_search_arrives_as_it_was_typed(line, browser):

@@ -51,7 +51,7 @@ def load(folder, changes=None, name="site.json"):
 
 
 def test_the_documented_example_loads_alike_in_every_format(tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "site-file.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/site-file.md").read_text()
     example = re.search(r"```toml\n(.*?)```", page, re.S)[1].replace("spool/", "bobine é/")
     document = tomllib.loads(example)
     texts = {"toml": example, "YAML": yaml.dump(document), "json": json.dumps(document, indent=1)}
@@ -144,6 +144,16 @@ def test_the_default_file_comes_from_the_environment(monkeypatch):
         ("bus.url", f"mqtt://me:{SECRET}@broker", "`bus.password`"),
         ("bus.url", "broker:1883", "mqtt://HOST:PORT"),
         ("bus.url", "mqtt://broker:99999", "mqtt://HOST:PORT"),
+        ("bus.url", "mqtt://broker..plant", "mqtt://HOST:PORT"),
+        ("routes[1].source.subscribe", ["é" * 129], "1 to 256 bytes"),
+        ("routes[0].id", "a" * 65, "64"),
+        ("scheduler.hotTtlSecs", 1e300, "<= 1000000000"),
+        ("routes[0].deadlineMs", 10**30, "<= 1000000000000"),
+        ("routes[0].source.readiness.markerSuffix", "/done", "remove the `/`"),
+        ("routes[0].source.include", [], "list a glob"),
+        ("modelSources.allowedSchemes", [], "at least one"),
+        ("models[0].uri", "a\0b", "NUL"),
+        (SIGNALS, [{"id": f"s{n}", "value": "$.a"} for n in range(33)], "at most 32"),
         ("bus.device", "a/b", "no /"),
         ("bus.password", {"env": "A", "file": "b"}, "exactly one"),
         ("bus.password", {"$secret": SECRET}, "env"),
@@ -186,6 +196,23 @@ def test_a_wrong_value_is_reported_with_file_key_and_fix(tmp_path, key, value, w
             },
             "STABILITY_NOT_PERMITTED_ON_CAMERA_ROUTE",
         ),
+        (
+            BUS
+            | {
+                "routes[0].source.readiness.mode": "cameraStatus",
+                "routes[0].source.camera.instance": "a",
+                "routes[0].source.camera.subscribeAnnouncements": False,
+                "routes[0].source.camera.reconcileCaptureStatusSecs": 0,
+            },
+            "leave hints or sweeps on",
+        ),
+        (
+            {"routes[0].source": {"kind": "trigger", "inlineStaging": "state/staging/adhoc"}},
+            "is within routes[1].source.inlineStaging",
+        ),
+        (BUS | {"bus.password": "a"}, "needs a username"),
+        (BUS | {"bus.keyFile": "a"}, "needs its certificate"),
+        ({"models": []}, "add 'bottles' to `models`"),
         ({"routes[0].source.include": ["/spool/*.png"]}, "include[0]"),
         ({"routes[1].source": SPOOL}, "OVERLAPPING_MUTATING_ROOTS"),
         ({"routes[1].source.fileRoot": "spool"}, "OVERLAPPING_MUTATING_ROOTS"),
@@ -249,7 +276,10 @@ UNREADABLE = [
     ("a.yaml", f"bus: {{password: !!int {SECRET} }}", "in quotes"),
     ("a.yaml", "1: 2", "key must be text"),
     ("a.yaml", "[]", "expected a table"),
-    ("a.toml", "\n", "empty"),
+    ("a.yaml", "routes: [{decisionRules: {pass: {value: {on: 1}}}}]", "pass.value: every key"),
+    ("a.toml", "\ufeff\r\n", "empty"),
+    ("a.toml", "name = 'a'".encode("utf-16"), "save the file as UTF-8"),
+    ("a.json", '{"x - at `$.routes[9].id": 1}', "SCHEMA_INVALID"),
 ]
 
 
