@@ -175,7 +175,7 @@ class Hello(Record, frozen=True):
     ordinal: str | None  # of its GPU on its node
     device: Device
     memory: Memory
-    stuck_secs: float = 0.0  # how long its oldest leased call has gone without progress
+    stuck_secs: float = 0.0  # how long its oldest run has lasted; a client's is known only so
 
 
 class Outcomes(Batch, frozen=True):

@@ -37,6 +37,7 @@ SETTLING = (
     State.CLEANUP_FAILED,
 )
 UNFINISHED = UNDECIDED + SETTLING
+SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)  # to install, or to complete
 LEFT_BY_FAULT = (State.PROCESSING_EXHAUSTED, State.BLOCKED_CONFIGURATION, State.RETAINED_FAILED)
 
 # Error codes of a job that never saw its image, and so says nothing about it.

@@ -64,9 +64,10 @@ class ModelName(Record, frozen=True):
 
     def answers_to(self, name: str | None) -> bool:
         """Its id, `id@version`, its digest, or as much of that as tables show."""
-        if name and len(name) >= SHORT_DIGEST and self.digest.startswith(f"sha256:{name}"):
+        digits = (name or "").removeprefix("sha256:")
+        if len(digits) >= SHORT_DIGEST and self.digest.startswith(f"sha256:{digits}"):
             return True
-        return name in (None, self.id, f"{self.id}@{self.version}", self.digest)
+        return name in (None, self.id, f"{self.id}@{self.version}", self.digest or None)
 
 
 class JobView(Record, frozen=True):

@@ -17,7 +17,7 @@ from clearline.scheduler.commits import Commits
 from clearline.scheduler.context import Context, Launch, Node, PeerLost
 from clearline.scheduler.events import Events
 from clearline.scheduler.scheduler import Scheduler
-from clearline.scheduler.verbs.reports import ReportVerbs
+from clearline.scheduler.verbs import Verbs
 from clearline.site.loading import load_site
 from clearline.sources.expiry import expire
 from clearline.work import Device, Memory
@@ -59,7 +59,8 @@ class StandIn:
 
     def hello(self):
         cell = self._condition
-        return Hello(cell.id, cell.started, None, Device(None, 8000), Memory(cell.free_mib, 0))
+        memory = Memory(cell.free_mib, 0)
+        return Hello(cell.id, cell.started, None, Device(None, 8000), memory, cell.stuck_secs)
 
     def sync(self, news):
         self._routes = [each.route for each in news[0]] if news else self._routes
@@ -68,6 +69,12 @@ class StandIn:
 
     def expire(self, route, root, batch, age_secs):
         return expire(batch, 0)  # a file's ctime cannot be set back to suit the test's clock
+
+    def grant(self, started, holder, digest):
+        pass
+
+    def revoke(self, holder):
+        pass
 
     def restart(self):
         pass
@@ -80,7 +87,7 @@ class StillSite(SiteFolder):
     def __init__(self, directory, routes, keys):
         super().__init__(directory)
         self.now, self.events = 2e9, []
-        self.cell = SimpleNamespace(up=True, id=None, started=1, free_mib=8000)
+        self.cell = SimpleNamespace(up=True, id=None, started=1, free_mib=8000, stuck_secs=0)
         self.source = SimpleNamespace(up=True, unreachable={})
         config = self._config(routes, keys)
         self.db = open_ledger(config.paths.ledger)
@@ -97,7 +104,7 @@ class StillSite(SiteFolder):
             random=Random(0),
         )
         self.scheduler = Scheduler(self.context)
-        self.routes, self.reports = self.scheduler.routes, ReportVerbs(self.scheduler)
+        self.routes, self.verbs = self.scheduler.routes, Verbs(self.scheduler)
         self.routes.configure(config.routes)
         for route in self.routes:
             self.activate(route, facts())
@@ -112,8 +119,22 @@ class StillSite(SiteFolder):
         state.desired = model.digest
         self.routes.remember(state, generation=state.active.id)
 
-    def enqueue(self, count=1, route="line", state="READY"):
-        source = json.dumps({"kind": "spool", "relativePath": "a", "bytes": 1, "sha256": "0"})
+    def make_resident(self, model):
+        cell, price = (
+            self.scheduler.fleet.cells[self.cell.id],
+            self.scheduler.models.of(model).price,
+        )
+        cell.state.begin_load(model.digest, price, 0, first_copy=True)
+        cell.state.end_load(model.digest, model.estimated_mib, self.now)
+        cell.sessions[model.digest] = None, 0
+
+    async def until(self, condition):
+        while not condition():
+            await asyncio.sleep(0.01)
+            await self.beat(0)
+
+    def enqueue(self, count=1, route="line", state="READY", size=1):
+        source = json.dumps({"kind": "spool", "relativePath": "a", "bytes": size, "sha256": "0"})
         self.db.execute(
             """WITH n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
             INSERT INTO jobs (inference_id, generation, state, path, stat, source, admitted_ms)
@@ -146,7 +167,7 @@ async def still_site(directory, routes=None, **keys):
     """Up and ready. Its passes commit changes and dispatch nothing."""
     site = StillSite(directory, routes, keys)
     commits = asyncio.create_task(site.context.commits.run(lambda: 1.0))
-    while not site.reports.status().ready:
+    while not site.verbs.status().ready:
         await site.beat(0)
     site.scheduler.health.armed = True
     try:

@@ -13,6 +13,8 @@ from clearline.records import to_json
 
 Database = sqlite3.Connection
 
+LISTED = "(SELECT value FROM json_each(?))"
+
 # Step n takes a ledger from format n - 1 to format n. A released step is never edited.
 _STEPS = ("schema.sql",)
 
@@ -66,7 +68,7 @@ def transaction(db: Database) -> Iterator[None]:
 
 
 def listed(values: Iterable[int | str]) -> str:
-    """One parameter for `IN (SELECT value FROM json_each(?))`."""
+    """The one parameter of `IN {LISTED}`."""
     return to_json(list(values)).decode()
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from clearline.ledger import jobs
-from clearline.ledger.database import Database, listed
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
 from clearline.results import Failure
 from clearline.states import State
-
-_THESE = "id IN (SELECT value FROM json_each(?))"
 
 
 def deadline(generation: Generation, now: int) -> int | None:
@@ -28,13 +26,15 @@ def suspects(db: Database) -> list[Job]:
 
 
 def claim(db: Database, claimed: Iterable[Job], token: int) -> None:
-    update = f"UPDATE jobs SET state = 'INFERENCING', token = ? WHERE {_THESE}"
+    update = f"UPDATE jobs SET state = 'INFERENCING', token = ? WHERE id IN {LISTED}"
     db.execute(update, (token, listed(job.id for job in claimed)))
 
 
-def still_claimed(db: Database, claimed: Iterable[Job], token: int) -> set[int]:
-    query = f"SELECT id FROM jobs WHERE {_THESE} AND token = ?"
-    return {job for (job,) in db.execute(query, (listed(job.id for job in claimed), token))}
+def still_claimed(db: Database, claimed: Iterable[Job], token: int, now: int) -> set[int]:
+    """Not those whose deadline has passed, even if no pass has failed them yet."""
+    query = f"""SELECT id FROM jobs WHERE id IN {LISTED} AND token = ?
+        AND (deadline_ms IS NULL OR deadline_ms > ?)"""
+    return {job for (job,) in db.execute(query, (listed(job.id for job in claimed), token, now))}
 
 
 def hand_back(db: Database, owed: Iterable[int], now: int, why: str, *, strike: bool) -> None:
@@ -105,7 +105,7 @@ def to_settle(
 def evidence_installed(db: Database, installed: Sequence[int]) -> None:
     db.execute(
         f"""UPDATE jobs SET state = iif(id IN (SELECT job FROM outbox),
-        'PUBLISH_PENDING', 'CLEANUP_PENDING') WHERE {_THESE}""",
+        'PUBLISH_PENDING', 'CLEANUP_PENDING') WHERE id IN {LISTED}""",
         (listed(installed),),
     )
 
@@ -118,7 +118,7 @@ def cleanup_failed(db: Database, job: Job, error: str, now: int, due: int) -> No
 
 
 def hasten(db: Database, waiting: Iterable[Job], now: int) -> None:
-    update = f"UPDATE jobs SET due_ms = ? WHERE {_THESE} AND due_ms IS NOT NULL"
+    update = f"UPDATE jobs SET due_ms = ? WHERE id IN {LISTED} AND due_ms IS NOT NULL"
     db.execute(update, (now, listed(job.id for job in waiting)))
 
 

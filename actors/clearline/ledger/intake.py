@@ -114,17 +114,11 @@ def _identify(
 def _insert(
     db: Database, generation: Generation, admission: Admission, inference_id: str, now: int
 ) -> int:
-    row = (
-        inference_id,
-        generation.id,
-        admission.path,
-        admission.file.stat,
-        to_json(admission.source),
-    )
+    source, deadline = to_json(admission.source), edges.deadline(generation, now)
     inserted = db.execute(
         """INSERT INTO jobs (inference_id, generation, path, stat, source, admitted_ms, deadline_ms)
         VALUES (?, ?, ?, ?, ?, ?, ?)""",
-        (*row, now, edges.deadline(generation, now)),
+        (inference_id, generation.id, admission.path, admission.file.stat, source, now, deadline),
     )
     return inserted.lastrowid or 0
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from clearline.ledger.database import Database, listed
+from clearline.errors import ClearlineError
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.results import ResultSource
 from clearline.states import LEFT_BY_FAULT, UNFINISHED, State
 
@@ -48,18 +49,24 @@ def named(db: Database, inference_id: str) -> Job | None:
     return next(iter(select(db, "WHERE inference_id = ?", inference_id)), None)
 
 
+def required(db: Database, inference_id: str) -> Job:
+    if job := named(db, inference_id):
+        return job
+    raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
+
+
 def numbered(db: Database, ids: Iterable[int]) -> list[Job]:
-    return select(db, "WHERE id IN (SELECT value FROM json_each(?))", listed(ids))
+    return select(db, f"WHERE id IN {LISTED}", listed(ids))
 
 
 def in_state(db: Database, state: State, generations: Iterable[int], most: int = -1) -> list[Job]:
-    clauses = "WHERE state = ? AND generation IN (SELECT value FROM json_each(?)) LIMIT ?"
+    clauses = f"WHERE state = ? AND generation IN {LISTED} LIMIT ?"
     return select(db, clauses, state, listed(generations), most)
 
 
 def tallies(db: Database, states: Iterable[State] = State) -> list[tuple[State, int, int]]:
     """State, generation and number of jobs, wherever there are any."""
-    query = "SELECT * FROM tallies WHERE state IN (SELECT value FROM json_each(?)) AND jobs > 0"
+    query = f"SELECT * FROM tallies WHERE state IN {LISTED} AND jobs > 0"
     return db.execute(query, (listed(states),)).fetchall()
 
 
@@ -106,10 +113,10 @@ def left_by_fault(db: Database, generations: Iterable[int]) -> list[Job]:
     """Jobs that failed through no fault of their image, which is still where it was."""
     return select(
         db,
-        """JOIN generations ON generations.id = generation
+        f"""JOIN generations ON generations.id = generation
         JOIN files ON (files.route, files.path, files.job) = (generations.route, jobs.path, jobs.id)
-        WHERE state IN (SELECT value FROM json_each(?))
-        AND generation IN (SELECT value FROM json_each(?))""",
+        WHERE state IN {LISTED}
+        AND generation IN {LISTED}""",
         listed(LEFT_BY_FAULT),
         listed(generations),
     )
@@ -117,8 +124,8 @@ def left_by_fault(db: Database, generations: Iterable[int]) -> list[Job]:
 
 def shared_paths(db: Database, generations: Iterable[int]) -> list[bytes]:
     rows = db.execute(
-        """SELECT path FROM jobs WHERE state IN (SELECT value FROM json_each(?))
-        AND generation IN (SELECT value FROM json_each(?)) GROUP BY path HAVING count(*) > 1""",
+        f"""SELECT path FROM jobs WHERE state IN {LISTED}
+        AND generation IN {LISTED} GROUP BY path HAVING count(*) > 1""",
         (listed(UNFINISHED), listed(generations)),
     )
     return [path for (path,) in rows]

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from clearline.ledger import jobs
-from clearline.ledger.database import Database, listed
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.ledger.jobs import Job
-
-_THESE = "IN (SELECT value FROM json_each(?))"
 
 
 class Outgoing(NamedTuple):
@@ -36,7 +34,7 @@ def publish_again(db: Database, repeated: Sequence[int], now: int) -> None:
     """Triggers whose result has been confirmed once, and whose file is about to be completed."""
     queued = db.execute(
         f"""INSERT INTO outbox SELECT id, 0, ?, topic, payload FROM jobs JOIN answers USING (result)
-        WHERE id {_THESE} AND +state = 'CLEANUP_PENDING' RETURNING job""",
+        WHERE id IN {LISTED} AND +state = 'CLEANUP_PENDING' RETURNING job""",
         (now, listed(repeated)),
     ).fetchall()
     db.executemany("UPDATE jobs SET state = 'RESULT_COMMITTED' WHERE id = ?", queued)
@@ -50,18 +48,20 @@ def size(db: Database) -> tuple[int, int]:
 
 
 def confirm(db: Database, confirmed: Sequence[int]) -> None:
-    these = (listed(confirmed),)
+    """A result that was given up meanwhile keeps its row, for `revive`."""
     update = f"""UPDATE jobs SET state = 'CLEANUP_PENDING'
-        WHERE id {_THESE} AND +state = 'PUBLISH_PENDING'"""
-    db.execute(update, these)
-    db.execute(f"DELETE FROM outbox WHERE job {_THESE}", these)
+        WHERE id IN {LISTED} AND +state = 'PUBLISH_PENDING' RETURNING id"""
+    published = listed(job for (job,) in db.execute(update, (listed(confirmed),)))
+    db.execute(f"DELETE FROM outbox WHERE job IN {LISTED}", (published,))
 
 
 def count_attempt(
     db: Database, attempted: Sequence[int], most: int, error: str, now: int
 ) -> list[Job]:
     """The jobs for which it was the last."""
-    update = f"UPDATE outbox SET attempts = attempts + 1 WHERE job {_THESE} RETURNING job, attempts"
+    update = (
+        f"UPDATE outbox SET attempts = attempts + 1 WHERE job IN {LISTED} RETURNING job, attempts"
+    )
     spent = [job for job, attempts in db.execute(update, (listed(attempted),)) if attempts >= most]
     for job in spent:
         update = "UPDATE jobs SET state = 'PUBLISH_EXHAUSTED', last_error = ? WHERE id = ?"
@@ -72,5 +72,5 @@ def count_attempt(
 
 def revive(db: Database, exhausted: Iterable[Job]) -> None:
     these = (listed(job.id for job in exhausted),)
-    db.execute(f"UPDATE jobs SET state = 'PUBLISH_PENDING' WHERE id {_THESE}", these)
-    db.execute(f"UPDATE outbox SET attempts = 0 WHERE job {_THESE}", these)
+    db.execute(f"UPDATE jobs SET state = 'PUBLISH_PENDING' WHERE id IN {LISTED}", these)
+    db.execute(f"UPDATE outbox SET attempts = 0 WHERE job IN {LISTED}", these)

@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from clearline.ledger import intake, jobs, notes
-from clearline.ledger.database import Database, listed
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
 from clearline.states import State
 
-_THESE = "IN (SELECT value FROM json_each(?))"
 _FILES_EXPIRED = "its stored files expired"
 _PRUNED = "pruned"  # the note with the times of the first and the last result to be pruned
 
@@ -42,7 +41,7 @@ def paths_in_use(
     db: Database, states: Iterable[State], generations: Iterable[int], ended_since_ms: int
 ) -> set[bytes]:
     rows = db.execute(
-        f"""SELECT path FROM jobs WHERE state {_THESE} AND generation {_THESE}
+        f"""SELECT path FROM jobs WHERE state IN {LISTED} AND generation IN {LISTED}
         AND (ended_ms IS NULL OR ended_ms >= ?)""",
         (listed(states), listed(generations), ended_since_ms),
     )
@@ -75,15 +74,15 @@ def prune(db: Database, old: Sequence[tuple[Job, Generation]]) -> None:
     these = (listed(job.id for job, _ in old),)
     for job, generation in old:
         intake.forget_judged(db, generation.route.id, [job])
-    their_results = f"(SELECT id FROM results WHERE job {_THESE})"
+    their_results = f"(SELECT id FROM results WHERE job IN {LISTED})"
     db.execute(f"DELETE FROM evidence WHERE result IN {their_results}", these)
     db.execute(f"DELETE FROM answers WHERE result IN {their_results}", these)
-    removed = db.execute(f"DELETE FROM results WHERE job {_THESE} RETURNING at_ms", these)
+    removed = db.execute(f"DELETE FROM results WHERE job IN {LISTED} RETURNING at_ms", these)
     if times := [at_ms for (at_ms,) in removed]:
         times += notes.read(db, _PRUNED, list[int]) or []
         notes.write(db, _PRUNED, [min(times), max(times)])
-    db.execute(f"DELETE FROM incidents WHERE job {_THESE}", these)
-    db.execute(f"DELETE FROM jobs WHERE id {_THESE}", these)
+    db.execute(f"DELETE FROM incidents WHERE job IN {LISTED}", these)
+    db.execute(f"DELETE FROM jobs WHERE id IN {LISTED}", these)
 
 
 def was_pruned(db: Database, written_at_ms: int) -> bool:
@@ -105,7 +104,7 @@ def generations_with_results(db: Database) -> set[int]:
 
 
 def prune_generations(db: Database, unused: Collection[int]) -> None:
-    db.execute(f"DELETE FROM generations WHERE id {_THESE}", (listed(unused),))
+    db.execute(f"DELETE FROM generations WHERE id IN {LISTED}", (listed(unused),))
     db.execute("DELETE FROM tallies WHERE jobs = 0")
 
 

@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from clearline.ledger import jobs, results
-from clearline.ledger.database import Database, listed
+from clearline.ledger.database import LISTED, Database, listed
 from clearline.records import Record
 from clearline.states import UNDECIDED
 
@@ -88,8 +88,8 @@ def _timed(db: Database, ids: range) -> list[tuple[int, int]]:
     """At random, since a fixed stride could always hit one route; seeded, so plots hold still."""
     sample = Random(ids.start).sample(ids, min(len(ids), MOST_TIMED))
     return db.execute(
-        """SELECT admitted_ms, at_ms FROM results JOIN jobs ON jobs.id = results.job
-        WHERE results.id IN (SELECT value FROM json_each(?))""",
+        f"""SELECT admitted_ms, at_ms FROM results JOIN jobs ON jobs.id = results.job
+        WHERE results.id IN {LISTED}""",
         (listed(sample),),
     ).fetchall()
 
@@ -97,7 +97,7 @@ def _timed(db: Database, ids: range) -> list[tuple[int, int]]:
 def _undecided(db: Database, now_ms: int) -> list[_Stay]:
     total = sum(count for _, _, count in jobs.tallies(db, UNDECIDED))
     sample = db.execute(
-        """SELECT admitted_ms, ? FROM jobs WHERE state IN (SELECT value FROM json_each(?))
+        f"""SELECT admitted_ms, ? FROM jobs WHERE state IN {LISTED}
         AND id * 40503 % 65536 < ?""",  # steps of the golden ratio fall evenly on any run of ids
         (now_ms, listed(UNDECIDED), 65536 * MOST_WAITING_TIMED / max(total, 1)),
     ).fetchall()

@@ -10,7 +10,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from clearline.bundles.cache import BundleCache
 from clearline.errors import ClearlineError
 from clearline.files import locked
 from clearline.ledger import intake, jobs, notes, results, retention
@@ -38,7 +37,6 @@ class SchedulerActor:
         self._name = name
         self._resources = ExitStack()
         self._refusal: ClearlineError | None = None
-        self._bundles = BundleCache(launch.config.paths.cache)
         try:
             CrashWatch(launch).begin_life()
             self._start(launch)
@@ -79,13 +77,13 @@ class SchedulerActor:
         return jobs.shared_paths(self._db, self._site.context.generations.numbers(route))
 
     async def cached_bundles(self) -> list[str]:
-        return await asyncio.to_thread(self._bundles.digests)
+        return await asyncio.to_thread(self._site.catalog.cache.digests)
 
     async def bundle_hashes(self, digest: str) -> dict[str, str]:
-        return await asyncio.to_thread(self._bundles.hashes, digest)
+        return await asyncio.to_thread(self._site.catalog.cache.hashes, digest)
 
     async def bundle_chunk(self, digest: str, name: str, offset: int) -> bytes:
-        return await asyncio.to_thread(self._bundles.chunk, digest, name, offset)
+        return await asyncio.to_thread(self._site.catalog.cache.chunk, digest, name, offset)
 
     def _start(self, launch: Launch) -> None:
         paths = launch.config.paths

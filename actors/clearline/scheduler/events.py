@@ -31,7 +31,7 @@ def event(kind: str, route: str | None, message: str, **context: str | int | flo
 
 
 def alarm(kind: str, route: str | None, message: str, **context: str | int | float) -> Event:
-    return Event(kind, _SEVERITIES.get(kind, "warning"), route, message, context, active=True)
+    return replace(event(kind, route, message, **context), active=True)
 
 
 class Events:

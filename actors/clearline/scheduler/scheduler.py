@@ -1,13 +1,21 @@
-"""The scheduler's parts, its pass, and its heartbeat.
+"""The scheduler's parts, its pass and its heartbeat. Start here.
 
-A job's life runs through these files in this order:
+The life of a job, with the method in `jobs/` that takes each step and the state that it commits:
 
-1. `intake` commits what a source has proved: READY.
-2. `lanes` and `planning` decide, `loads` and `dispatch` act: INFERENCING.
-3. `conclusions` commits the result, its evidence and its outbox row together.
-4. `settlement` has the source install the evidence: PUBLISH_PENDING, if there is a bus.
-5. The bus publishes, and the broker's word is committed: CLEANUP_PENDING.
-6. `settlement` has the source complete the file: COMPLETED.
+1. A source proves a file.               `Intake.admit`             READY
+2. A pass loads its model and claims it. `Dispatcher.dispatch`      INFERENCING
+3. The cell answers.                     `Conclusions.apply`        RESULT_COMMITTED
+4. Its source installs the evidence.     `Settlement.give_orders`   PUBLISH_PENDING
+5. The broker confirms the result.       `verbs/bus.py`: `confirm`  CLEANUP_PENDING
+6. Its source completes the file.        `Settlement.give_orders`   COMPLETED
+7. Its time is up.                       `Housekeeping.prune`       its rows are gone
+
+Without a bus, step 3 commits CLEANUP_PENDING, and steps 4 and 6 are one order. A failure that may
+pass waits in RETRY_WAIT. Any other is a HOLD result, and goes on from step 3. The jobs of a cell
+that dies are READY again (`cells/blame.py`).
+
+Only the ledger knows how far a job has got. Whoever has news submits a change to `Commits`, which
+runs all that are waiting and then `_pass` in one transaction. Nothing is sent before that commits.
 """
 
 import asyncio
@@ -18,6 +26,9 @@ from clearline.scheduler.cells.blame import Blame
 from clearline.scheduler.cells.fleet import Fleet
 from clearline.scheduler.cells.loads import Loads
 from clearline.scheduler.cells.models import Models
+from clearline.scheduler.clients.holds import Holds
+from clearline.scheduler.clients.leases import Leases
+from clearline.scheduler.clients.pipelines import Pipelines
 from clearline.scheduler.context import Context
 from clearline.scheduler.jobs.conclusions import Conclusions
 from clearline.scheduler.jobs.dispatch import Dispatcher
@@ -51,7 +62,15 @@ class Scheduler:
         self.intake = Intake(context, routes, sources, settlement, conclusions)
         self.health = Health(context, routes, lanes, fleet, loads, sources)
         self.housekeeping = Housekeeping(context, self.catalog, routes, sources)
-        self.on_heartbeat: list[Callable[[], None]] = [self.health.review]
+        self.leases = Leases(context, models, fleet, blame)
+        self.holds = Holds(context, models, self.leases, self.catalog.cache)
+        self.pipelines = Pipelines(context, models)
+        self.on_heartbeat: list[Callable[[], None]] = [
+            self.health.review,
+            self.leases.end_lapsed,
+            self.holds.apply_new_rules,
+            self.pipelines.tend,
+        ]
         self._dispatcher = Dispatcher(context, lanes, fleet, loads, sources, conclusions, blame)
 
     def start(self, *, resumed: bool) -> None:

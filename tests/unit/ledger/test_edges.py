@@ -66,5 +66,5 @@ def test_recovery_returns_running_jobs_unblamed_and_repeats_a_failed_completion(
 
     job = bench.job(running)
     assert (job.state, job.attempts, job.strikes) == (State.READY, 0, 0)
-    assert not edges.still_claimed(bench.db, flight.jobs, flight.token)
+    assert not edges.still_claimed(bench.db, flight.jobs, flight.token, now=5)
     assert bench.job(stuck).state == State.CLEANUP_PENDING

@@ -91,3 +91,15 @@ async def test_a_deadline_holds_a_job_wherever_it_waits(tmp_path):
         assert bench.job(job).ending == "RETAINED_FAILED"
     assert [result.status for result in bench.results(prompt)] == ["SUCCEEDED"]
     assert edges.next_timer(bench.db) is None
+
+
+@on_a_loop
+async def test_an_answer_after_the_deadline_is_discarded_even_if_no_pass_came_between(tmp_path):
+    bench = Bench(tmp_path, routes=[spool_route(deadlineMs=500)])
+    flight = bench.send(job := bench.admit())
+    bench.now += 10  # as when the ledger could not be written
+
+    await bench.land(flight, ANSWER)
+    await bench.commit(bench.conclusions.fail_overdue)
+
+    assert [result.error.code for result in bench.results(job)] == ["DEADLINE_EXCEEDED"]

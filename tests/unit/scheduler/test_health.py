@@ -1,6 +1,5 @@
 """Statuses, alarms, reports and readings, on a clock that the tests move."""
 
-import asyncio
 import logging
 import shutil
 from collections import Counter
@@ -32,12 +31,6 @@ async def after(site, secs=1):
     return changes(site)
 
 
-async def until(site, condition):
-    while not condition():
-        await asyncio.sleep(0.01)
-        await site.beat(0)
-
-
 @in_a_loop
 async def test_silence_rings_after_the_expected_time_and_an_image_ends_it(tmp_path):
     async with still_site(tmp_path, [spool_route(expectInputEverySecs=60)]) as site:
@@ -54,7 +47,7 @@ async def test_a_route_that_is_off_rings_nothing_and_its_silence_starts_afresh(t
     async with still_site(tmp_path, [spool_route(expectInputEverySecs=60)]) as site:
         await site.routes.remember(site.routes["line"], **off)
         assert await after(site, 1000) == []
-        status = site.reports.status()
+        status = site.verbs.status()
         assert status.ready and not status.instances[0].connected
         await site.routes.remember(site.routes["line"], paused=False, override=None)
         assert await after(site, 59) == []
@@ -78,7 +71,7 @@ async def test_an_old_job_degrades_its_own_route_until_it_runs(tmp_path):
         site.enqueue(3)
         assert await after(site, 300) == []
         assert await after(site, 1) == ["+queue-age-exceeded", "+route-degraded"]
-        status = site.reports.status()
+        status = site.verbs.status()
         assert [each.state for each in status.instances] == ["DEGRADED", "ONLINE"]
         assert {"oldestSecs": 301, "thresholdSecs": 300, "queued": 3} in [
             alarm.context for alarm in status.alarms
@@ -92,7 +85,7 @@ async def test_an_unreachable_root_rings_on_through_a_restart_of_its_source(tmp_
     async with still_site(tmp_path, [spool_route(), spool_route("other")]) as site:
         site.source.unreachable["line"] = "the mount is gone"
         assert await after(site) == ["+root-unreachable", "+route-degraded"]
-        assert site.reports.status().problems == ["route line: the mount is gone"]
+        assert site.verbs.status().problems == ["route line: the mount is gone"]
         site.source.up = False
         assert await after(site) + await after(site, 30) == []
         site.source.up = True
@@ -116,10 +109,10 @@ async def test_a_cell_rings_only_if_its_restart_takes_too_long(tmp_path):
         site.cell.up = False
         fleet.recycle(fleet.cells[site.cell.id], "its process ended")
         assert await after(site) + await after(site, 59) == []
-        assert not site.reports.status().ready
+        assert not site.verbs.status().ready
         assert await after(site) == ["+executor-unavailable", "+route-degraded"]
         site.cell.up, site.cell.started = True, 2
-        await until(site, fleet.live)
+        await site.until(fleet.live)
         assert changes(site) == ["-executor-unavailable", "-route-degraded"]
 
 
@@ -129,7 +122,7 @@ async def test_a_cell_that_stays_down_rings_at_once_and_is_named_once(tmp_path):
         fleet = site.scheduler.fleet
         fleet.recycle(fleet.cells[site.cell.id], "its process ended")
         assert await after(site) == ["+executor-unavailable", "+route-degraded"]
-        (problem,) = site.reports.status().problems
+        (problem,) = site.verbs.status().problems
         assert "stays down" in problem
 
 
@@ -178,7 +171,7 @@ async def test_a_route_is_staging_until_the_model_it_asks_for_serves(tmp_path):
     async with still_site(tmp_path) as site:
         state = site.routes["line"]
         state.desired = facts("1").digest
-        (status,) = site.reports.status().instances
+        (status,) = site.verbs.status().instances
         assert (status.state, status.connected) == ("STAGING", True)
         state.active = None
         assert await after(site) == []
@@ -216,11 +209,11 @@ async def test_the_queue_pages_through_every_job_once_in_order_of_admission(tmp_
             admitted.append((route, state))
         listed, cursor = [], ""
         while cursor is not None:
-            page = site.reports.get_queue(cursor=cursor, max=7)
+            page = site.verbs.get_queue(cursor=cursor, max=7)
             listed, cursor = listed + page.jobs, page.next_cursor
         waiting = [job for job in admitted if job[1] != "COMPLETED"]
         assert [(job.route, job.state) for job in listed] == waiting
-        of_other = site.reports.get_queue("other", ["COMPLETED"])
+        of_other = site.verbs.get_queue("other", ["COMPLETED"])
         assert of_other.counts == Counter(state for route, state in admitted if route == "other")
         assert len(of_other.jobs) == of_other.counts["COMPLETED"]
         assert page.scheduler.lanes[0].queued == page.scheduler.queued == page.counts["READY"]
@@ -239,7 +232,7 @@ async def test_the_queue_pages_through_every_job_once_in_order_of_admission(tmp_
 async def test_the_queue_refuses_what_makes_no_sense(tmp_path, arguments, code):
     async with still_site(tmp_path) as site:
         with pytest.raises(ClearlineError, match=code):
-            site.reports.get_queue(**arguments)
+            site.verbs.get_queue(**arguments)
 
 
 @in_a_loop
@@ -252,7 +245,7 @@ async def test_a_page_of_the_queue_costs_the_same_however_long_the_queue_is(tmp_
             site.enqueue(count, state="COMPLETED")
             site.enqueue(count)
             steps.clear()
-            assert len(site.reports.get_queue(max=9999).jobs) == 500
+            assert len(site.verbs.get_queue(max=9999).jobs) == 500
             costs.append(len(steps))
         assert costs[1] < 1.1 * costs[0]
 
@@ -275,7 +268,7 @@ async def test_the_measures_have_the_groups_and_names_of_the_bus(tmp_path):
         site.enqueue(3)
         await site.beat(7)
         site.context.events.counters.update(succeeded=4, totalMs=10)
-        measures = site.reports.measures()
+        measures = site.verbs.measures()
         assert {group: set(names) for group, names in measures.items()} == {
             group: set(names.split()) for group, names in expected.items()
         }
@@ -304,7 +297,7 @@ async def test_idle_routes_add_no_series_and_every_series_is_in_the_manual(tmp_p
         with_one = len(list(readings))
         site.enqueue()
         await site.beat(2)
-        manual = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
+        manual = (Path(__file__).parents[3] / "docs/tasks/monitoring.md").read_text()
         assert {each.name for each in readings if f"`{each.name}`" not in manual} == set()
     (tmp_path / "many").mkdir()
     async with still_site(tmp_path / "many", [spool_route(f"r{n}") for n in range(50)]) as site:

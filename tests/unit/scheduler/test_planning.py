@@ -190,3 +190,23 @@ def test_a_thousand_lanes_that_find_no_room_are_not_each_tried_in_every_cell(mon
     cells = [cell(session(f"held{n}", 1000, age=0), id=str(n)) for n in range(8)]
     assert actions([lane(f"m{n}", mib=100 + n * 7 % 10) for n in range(1000)], *cells) == []
     assert len(tried) <= 10
+
+
+@pytest.mark.parametrize("loaders", [1, 2, 3])
+def test_a_cell_starts_a_load_only_while_it_has_a_free_loader(loaders):
+    busy = cell()
+    for digest in "xy":
+        busy.begin_load(digest, Price(100), 1, first_copy=True)
+    taken = plan([lane("new")], [busy], SchedulerSettings(), NOW, loaders).actions
+    assert taken == ([LoadModel("a", "new", ())] if loaders > 2 else [])
+
+
+def test_a_long_backlog_keeps_its_new_model_for_1024_jobs_and_no_more():
+    held = cell(budget=100)
+    held.begin_load("old", Price(100), 10**6, first_copy=True)
+    held.end_load("old", 100, NOW - 100)
+    lanes = [lane("new", waited=500), lane("old", queued=10**6)]
+    for jobs, evicted in ((1023, False), (1, True)):
+        held.begin_batch("old", jobs, NOW, last=False)
+        held.end_batch("old", jobs)
+        assert (LoadModel("a", "new", ("old",)) in actions(lanes, held)) == evicted

@@ -91,7 +91,7 @@ async def test_a_job_goes_with_all_its_rows_after_ledger_days_and_its_archive_st
         await after(site, 2)
         assert names(site) == ["unpublished", "new"]
         assert [rows(site, table) for table in ("results", "evidence", "incidents")] == [2, 2, 2]
-        assert site.reports.get_queue().counts == {"COMPLETED": 1, "PUBLISH_EXHAUSTED": 1}
+        assert site.verbs.get_queue().counts == {"COMPLETED": 1, "PUBLISH_EXHAUSTED": 1}
         assert len(files_in(site.done())) == 4
         dates = (written_at - 1, written_at, written_at + 1)
         assert [retention.was_pruned(site.db, date) for date in dates] == [False, True, False]

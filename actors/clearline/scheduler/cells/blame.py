@@ -1,11 +1,14 @@
-"""Whose fault it is when a cell dies: a job's, a model's, or the device's.
+"""Whose fault it is when a cell dies: a job's, a model's, a client's or the device's.
 
 Each death is a strike against whatever the cell owed. After two, a job runs alone and a model
 loads alone. One more could still be bad luck, so it takes two more to convict.
+
+What a client sends is not known here. So before a cell is given up, the clients that had leases
+on it are barred for a while, and the cell gets to show that it can do without them.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,6 +31,7 @@ class _Death:
     at: float
     suspects: set[int | str]  # jobs and digests
     explained: bool  # one of them was convicted of it
+    leased: set[str]  # digests that clients could call
 
 
 class Blame:
@@ -36,9 +40,15 @@ class Blame:
         self._models = models
         self._conclusions = conclusions
         self._deaths: defaultdict[str, list[_Death]] = defaultdict(list)
+        self._barred_until: dict[str, float] = {}  # by digest
 
     def cell_died(
-        self, cell: str, why: str, flights: Sequence[Flight], loading: Sequence[Tracked]
+        self,
+        cell: str,
+        why: str,
+        flights: Sequence[Flight],
+        loading: Sequence[Tracked],
+        leased: Iterable[str] = (),
     ) -> None:
         owed = [job for flight in flights for job in flight.jobs]
         suspects: set[int | str] = {job.id for job in owed}
@@ -52,7 +62,10 @@ class Blame:
             self._models.block(model, _MODEL_KILLS)
         if not killers:
             explained = any(job.strikes + 1 >= CONVICTED for job in owed)
-            self._deaths[cell].append(_Death(self._context.stopwatch(), suspects, explained))
+            now = self._context.stopwatch()
+            self._deaths[cell].append(_Death(now, suspects, explained, set(leased)))
+        if self.dies_too_often(cell):
+            self._bar_clients(cell)
 
     def cell_served(self, cell: str) -> None:
         """Only this clears the device: a broken one would convict every image that it was given."""
@@ -71,10 +84,25 @@ class Blame:
     def pardon(self, cell: str) -> None:
         self._deaths.pop(cell, None)
 
+    def barred_secs(self, digest: str) -> float:
+        return max(0, self._barred_until.get(digest, 0) - self._context.stopwatch())
+
+    def lift_bars(self) -> None:
+        self._barred_until.clear()
+
+    def _bar_clients(self, cell: str) -> None:
+        """Those of the models that were leased at the most deaths, which then no longer count."""
+        deaths = self._deaths[cell]
+        present = Counter(digest for death in deaths for digest in death.leased)
+        barred = {digest for digest, count in present.items() if count == max(present.values())}
+        until = self._context.stopwatch() + self._context.config.scheduler.restart_window_secs
+        self._barred_until |= dict.fromkeys(barred, until)
+        self._deaths[cell] = [death for death in deaths if death.leased.isdisjoint(barred)]
+
     def _hand_back(self, flight: Flight, why: str, *, strike: bool) -> None:
-        db = self._context.db
-        owed = edges.still_claimed(db, flight.jobs, flight.token)
-        edges.hand_back(db, owed, self._context.now_ms(), why, strike=strike)
+        db, now = self._context.db, self._context.now_ms()
+        owed = edges.still_claimed(db, flight.jobs, flight.token, now)
+        edges.hand_back(db, owed, now, why, strike=strike)
         for job in jobs.numbered(db, owed):
             if job.strikes >= CONVICTED:
                 self._conclusions.fail(job, _JOB_KILLS, State.PROCESSING_EXHAUSTED)

@@ -13,7 +13,7 @@ from clearline.scheduler.cells.seats import Seat, budget_mib, reserve_mib, seats
 from clearline.scheduler.context import Context, Node, Peer, PeerLost
 from clearline.scheduler.events import event
 from clearline.scheduler.jobs.conclusions import Flight
-from clearline.scheduler.planner.residency import CellState
+from clearline.scheduler.planner.residency import CellState, home
 from clearline.supervised import spawn
 from clearline.work import Loaded, Memory
 
@@ -44,6 +44,7 @@ class CellLink:
     overhead_mib: int = 0  # what the process takes with no model
     flights: dict[int, Flight] = field(default_factory=dict)
     sessions: dict[str, tuple[Loaded, int]] = field(default_factory=dict)  # and when each loaded
+    leases: dict[str, str] = field(default_factory=dict)  # the digest that each holder may call
     down: str | None = None
     unused: bool = False  # its GPU is not one of `gpu.devices`
     keeper: "asyncio.Task[None] | None" = None
@@ -61,6 +62,12 @@ class Fleet:
 
     def live(self) -> list[CellState]:
         return [cell.state for cell in self.cells.values() if cell.state]
+
+    def home(self, digest: str) -> CellLink | None:
+        """The cell with the copy that `Models.keep` protects, once that has loaded."""
+        state = home(digest, self.live())
+        cell = self.cells[state.id] if state else None
+        return cell if cell and digest in cell.sessions else None
 
     def starting(self) -> bool:
         waited_for = (not (c.state or c.down or c.unused) for c in self.cells.values())
@@ -85,7 +92,8 @@ class Fleet:
         self.surveyed = True
 
     def revive(self) -> None:
-        """Give the cells that stayed down another chance."""
+        """Give the cells that stayed down, and the clients that were barred, another chance."""
+        self._blame.lift_bars()
         for cell in list(self.cells.values()):
             if cell.down:
                 self._blame.pardon(cell.id)
@@ -139,7 +147,9 @@ class Fleet:
             return
         sessions = cell.state.loading if cell.state else ()
         loading = [self._models.tracked[session.digest] for session in sessions]
-        self._blame.cell_died(cell.id, why, list(cell.flights.values()), loading)
+        self._blame.cell_died(
+            cell.id, why, list(cell.flights.values()), loading, cell.leases.values()
+        )
         self._write_off(cell)
         events = self._context.events
         events.counters["recycles"] += 1
@@ -194,7 +204,7 @@ class Fleet:
         if cell.written_off:
             peer.restart()  # and yet it is alive
         elif hello.stuck_secs > self._context.config.scheduler.batch_timeout_secs:
-            self._replace(cell, f"a client's work has hung for {hello.stuck_secs:.0f} s")
+            self._replace(cell, f"a run has hung for {hello.stuck_secs:.0f} s")
         elif cell.state:
             self.measure(cell, hello.memory)
         else:
@@ -251,7 +261,7 @@ class Fleet:
 
     def _write_off(self, cell: CellLink) -> None:
         cell.written_off, cell.state = True, None
-        cell.flights, cell.sessions, cell.owed_since = {}, {}, {}
+        cell.flights, cell.sessions, cell.leases, cell.owed_since = {}, {}, {}, {}
         self._context.commits.wake()
 
     @staticmethod

@@ -53,12 +53,6 @@ class Loads:
         await asyncio.gather(*calls)
         return cells
 
-    def home(self, digest: str) -> CellLink | None:
-        """The cell with the copy that `Models.keep` protects, once that has loaded."""
-        state = home(digest, self._fleet.live())
-        cell = self._fleet.cells[state.id] if state else None
-        return cell if cell and digest in cell.sessions else None
-
     def capacity(self) -> Capacity:
         cells = self._fleet.cells.values()
         gpus = [cell.hello.device.gpu for cell in cells if cell.hello]

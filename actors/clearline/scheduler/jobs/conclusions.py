@@ -46,7 +46,7 @@ class Conclusions:
 
     def apply(self, flight: Flight, outcomes: Sequence[Outcome]) -> None:
         now = self._context.now_ms()
-        owed = edges.still_claimed(self._context.db, flight.jobs, flight.token)
+        owed = edges.still_claimed(self._context.db, flight.jobs, flight.token, now)
         for job, outcome in zip(flight.jobs, outcomes, strict=True):
             if job.id not in owed:  # its deadline has passed meanwhile
                 continue
@@ -87,10 +87,14 @@ class Conclusions:
         evidence = self._evidence(job, generation, result, now)
         if _gets_sidecar(generation, result, ending) or (bus and bus.needs_evidence(result)):
             result = results.with_artifacts(result, evidence)
-        publication = bus.encode(result) if bus else None
-        attempted, complete_at = flight is not None, _end_of_grace(generation, result, now)
         conclusion = results.Conclusion(
-            job, result, evidence, ending, attempted, publication, complete_at
+            job=job,
+            result=result,
+            evidence=evidence,
+            ending=ending,
+            attempted=flight is not None,
+            publication=bus.encode(result) if bus else None,
+            complete_at=_end_of_grace(generation, result, now),
         )
         results.store(context.db, conclusion, now)
         context.commits.afterwards(lambda: self._announce(result, ending))
@@ -152,7 +156,7 @@ def _result(
         transform_version=generation.facts.transform_version,
         runtime_version=session.runtime_version if session else None,
     )
-    answer, error = (outcome, None) if isinstance(outcome, Answer) else (None, outcome)
+    answer = outcome if isinstance(outcome, Answer) else None
     return Result(
         schema_version=SCHEMA_VERSION,
         inference_id=job.inference_id,
@@ -163,7 +167,7 @@ def _result(
         decision=outcome.decision if isinstance(outcome, Answer) else Decision.hold(outcome.code),
         outputs=answer.outputs if answer else None,
         timings_ms=_timings(job, answer, flight, now),
-        error=error,
+        error=outcome if isinstance(outcome, Failure) else None,
     )
 
 

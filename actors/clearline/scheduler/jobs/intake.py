@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from clearline.errors import ClearlineError, InvalidInput
 from clearline.ledger import intake, jobs, outbox
-from clearline.messages import Admit, Claim, Parcel, Refusal, Trigger
+from clearline.messages import Admit, Claim, Refusal, Trigger
 from clearline.results import Failure
 from clearline.scheduler.context import Context
 from clearline.scheduler.events import event
@@ -52,7 +52,7 @@ class Intake:
             event("input-rejected", route, message, relativePath=path, reason=reason)
         )
 
-    async def admit_trigger(self, route: str, trigger: Trigger | Parcel, *, patient: bool) -> str:
+    async def admit_trigger(self, route: str, trigger: Trigger, *, patient: bool) -> str:
         """A `patient` caller waits out a failed model too, since nobody would send it again."""
         while True:
             state = self._routes.named(route)

@@ -17,14 +17,13 @@ from clearline.scheduler.context import Context
 from clearline.scheduler.events import event
 from clearline.scheduler.routing.sources import Sources
 from clearline.site.config import Action, Completion
-from clearline.states import UNDECIDED, UNSEEN_INPUT, State
+from clearline.states import SOURCES_TURN, UNDECIDED, UNSEEN_INPUT, State
 from clearline.supervised import spawn
 
 _MOST_ORDERS = 256
 _ENOUGH_ORDERS = 64
 _GATHER_SECS = 0.5
 _ASK_AGAIN_SECS = 0.2
-_SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
 _COUNTERS = {"archive": "archived", "quarantine": "quarantined", "delete": "deleted"}
 
 
@@ -60,7 +59,7 @@ def due_orders(db: Database, generation: Generation) -> list[tuple[Job, Order]]:
     """One batch. Of jobs that share a file or a name, all but the first wait for the next."""
     batch = []
     names: set[bytes | str] = set()
-    for state in _SOURCES_TURN:
+    for state in SOURCES_TURN:
         for job, evidence in edges.to_settle(db, state, generation.id, _MOST_ORDERS):
             if job.path not in names and job.source.relative_path not in names:
                 names.update((job.path, job.source.relative_path))
@@ -94,7 +93,7 @@ class Settlement:
         context = self._context
         waiting: Counter[int] = Counter()
         backlogged = set()
-        for state, number, count in jobs.tallies(context.db, (State.READY, *_SOURCES_TURN)):
+        for state, number, count in jobs.tallies(context.db, (State.READY, *SOURCES_TURN)):
             if state == State.READY:
                 backlogged.add(number)
             else:
@@ -115,16 +114,13 @@ class Settlement:
         return waiting < _ENOUGH_ORDERS and now - since < _GATHER_SECS
 
     async def result_of(self, inference_id: str) -> Result:
-        while job := jobs.named(self._context.db, inference_id):
-            if job.state not in UNDECIDED + _SOURCES_TURN:
-                return results.of_job(self._context.db, job)[-1].result
-            await self.heard_of(inference_id)
-        raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
-
-    def heard_of(self, inference_id: str) -> asyncio.Future[None]:
-        """Done when its source next answers for the job."""
-        self._waiters[inference_id].append(asyncio.get_running_loop().create_future())
-        return self._waiters[inference_id][-1]
+        """Waits until the job has one, and its source has dealt with the evidence."""
+        db = self._context.db
+        while (job := jobs.required(db, inference_id)).state in UNDECIDED + SOURCES_TURN:
+            heard = asyncio.get_running_loop().create_future()
+            self._waiters[inference_id].append(heard)
+            await heard
+        return results.of_job(db, job)[-1].result
 
     def _send(self, generation: Generation, batch: list[tuple[Job, Order]]) -> None:
         self._busy.add(generation.id)

@@ -11,7 +11,7 @@ from clearline.scheduler.cells.models import Tracked
 from clearline.scheduler.context import Context
 from clearline.scheduler.jobs.lanes import Backlog, Lanes
 from clearline.scheduler.monitoring.alarms import Alarms
-from clearline.scheduler.monitoring.room import Room
+from clearline.scheduler.monitoring.storage import Storage
 from clearline.scheduler.routing.routes import Routes, RouteState
 from clearline.scheduler.routing.sources import Sources
 from clearline.states import State
@@ -32,7 +32,7 @@ class Health:
         sources: Sources,
     ) -> None:
         self.armed = False  # what is amiss while the site starts is no alarm
-        self.room = Room(context)
+        self.storage = Storage(context)
         self._alarms = Alarms(context, fleet, sources)
         self._context = context
         self._routes = routes
@@ -43,8 +43,8 @@ class Health:
         self._log_summed_up_at = context.stopwatch()
 
     def hold_intake_if_full(self) -> None:
-        self.room.measure()
-        self._sources.held = self.room.lack() or self._context.commits.fault
+        self.storage.measure()
+        self._sources.held = self.storage.lack() or self._context.commits.fault
 
     def review(self) -> None:
         context = self._context
@@ -52,7 +52,7 @@ class Health:
             self._log_summed_up_at = context.stopwatch()
             context.events.sum_up_log()
         if self.armed and not context.stopping:
-            ringing = [*self._alarms.of_cells(self._starved_model()), *self.room.alarms()]
+            ringing = [*self._alarms.of_cells(self._starved_model()), *self.storage.alarms()]
             for status in self.statuses():
                 ringing += self._alarms.of_route(self._routes[status.id], status)
             context.events.set_alarms(ringing)

@@ -20,7 +20,7 @@ _COUNTED = {
 
 
 def measures(site: Scheduler) -> dict[str, dict[str, float]]:
-    counters, room, kept = site.context.events.counters, site.health.room, site.housekeeping
+    counters, storage, kept = site.context.events.counters, site.health.storage, site.housekeeping
     counts, statuses = jobs.counts(site.context.db), site.health.statuses()
     cells = site.fleet.live()
     sessions = [session for cell in cells for session in cell.sessions.values()]
@@ -47,8 +47,8 @@ def measures(site: Scheduler) -> dict[str, dict[str, float]]:
         },
         "Inference": {name: counters[name] / (counters["succeeded"] or 1) for name in SUMS_OF_MS},
         "Outbox": {
-            "pending": room.outbox_rows,
-            "reservedBytes": room.outbox_bytes,
+            "pending": storage.outbox_rows,
+            "reservedBytes": storage.outbox_bytes,
             "attempted": counters["published"] + counters["publishFailed"],
             "failed": counters["publishFailed"],
             "exhausted": counters["publishExhausted"],
@@ -58,7 +58,7 @@ def measures(site: Scheduler) -> dict[str, dict[str, float]]:
             "stateDbBytes": kept.ledger_bytes,
             "modelCacheBytes": kept.cache_bytes,
             "stagingBytes": kept.staging_bytes,
-            "freeMiB": room.free_mib,
+            "freeMiB": storage.free_mib,
         },
     }
     for group, names in _COUNTED.items():

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from clearline.ledger import jobs
 from clearline.results import Result, Timings
-from clearline.scheduler.monitoring.room import MIB
+from clearline.scheduler.monitoring.storage import MIB
 from clearline.scheduler.scheduler import Scheduler
 from clearline.states import UNFINISHED
 from clearline.vision.outputs import Verdict
@@ -118,11 +118,11 @@ class Readings:
                 yield Reading("cell_spare_bytes", max(0, state.spare_mib) * MIB, labels)
 
     def _of_storage(self) -> Iterator[Reading]:
-        room, kept = self._site.health.room, self._site.housekeeping
-        yield Reading("outbox_results", room.outbox_rows)
-        yield Reading("outbox_fullness", room.outbox_share)
-        yield Reading("disk_free_bytes", room.free_mib * MIB)
-        yield Reading("disk_floor_bytes", room.floor_mib * MIB)
+        storage, kept = self._site.health.storage, self._site.housekeeping
+        yield Reading("outbox_results", storage.outbox_rows)
+        yield Reading("outbox_fullness", storage.outbox_share)
+        yield Reading("disk_free_bytes", storage.free_mib * MIB)
+        yield Reading("disk_floor_bytes", storage.floor_mib * MIB)
         yield Reading("stored_bytes", kept.ledger_bytes, {"store": "ledger"})
         yield Reading("stored_bytes", kept.cache_bytes, {"store": "models"})
         yield Reading("stored_bytes", kept.staging_bytes, {"store": "staging"})

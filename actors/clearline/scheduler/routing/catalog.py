@@ -23,6 +23,7 @@ from clearline.scheduler.routing.switching import Switching
 from clearline.site.config import ModelEntry, Route
 from clearline.states import LEFT_BY_FAULT, UNFINISHED
 from clearline.supervised import spawn
+from clearline.views import ModelName
 
 if TYPE_CHECKING:
     from clearline.bundles.model import Model
@@ -41,6 +42,10 @@ class Listing:
     staging: bool = True
     busy: bool = True  # its routes have yet to switch or to fail
     task: "asyncio.Task[None] | None" = None
+
+    def answers_to(self, name: str) -> bool:
+        known = self.facts or self.entry
+        return ModelName(self.entry.id, known.version or "", known.digest or "").answers_to(name)
 
 
 class Catalog:
@@ -79,6 +84,14 @@ class Catalog:
             states = [s for s in self.routes_of(listing) if route in (None, s.config.id)]
             if any(state.error or self._sources.why_blocked(state) for state in states):
                 self.restage(listing)
+
+    def named(self, name: str) -> Listing:
+        found = [listing for listing in self.listings.values() if listing.answers_to(name)]
+        if not found:
+            raise ClearlineError("NOT_FOUND", f"the site has no model {name!r}")
+        if len({listing.entry.id for listing in found}) < len(found):
+            raise ClearlineError("BAD_ARGS", f"{name} has several versions; write {name}@VERSION")
+        return found[0]
 
     def routes_of(self, listing: Listing) -> list[RouteState]:
         names = (listing.entry.id, listing.entry.reference)

@@ -51,9 +51,7 @@ class ConsoleVerbs(ReportVerbs):
         return await self._aside(lambda db: search(db, asked))
 
     def image_address(self, inference_id: str) -> ImageAddress:
-        job = jobs.named(self._db, inference_id)
-        if not job:
-            raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
+        job = jobs.required(self._db, inference_id)
         generation = self._context.generations[job.generation]
         route = generation.route
         host = self._site.sources.host(route)
@@ -88,7 +86,7 @@ class ConsoleVerbs(ReportVerbs):
             Resident(
                 names.get(digest) or self._site.models.tracked[digest].facts.id,
                 session.mib,
-                loading=session.loaded_at is None,
+                loading=session.is_loading,
             )
             for digest, session in state.sessions.items()
         ]

@@ -8,18 +8,15 @@ from clearline import views
 from clearline.errors import ClearlineError
 from clearline.ledger import edges, intake, jobs, outbox
 from clearline.ledger.jobs import Job
-from clearline.messages import Parcel, Trigger
+from clearline.messages import Trigger
 from clearline.results import Result
 from clearline.scheduler.verbs.base import VerbGroup
-from clearline.states import SETTLING, State
-
-_SOURCES_TURN = (State.RESULT_COMMITTED, State.CLEANUP_PENDING)
+from clearline.states import SETTLING, SOURCES_TURN, State
 
 
 class JobVerbs(VerbGroup):
-    async def infer(self, route: str, image: bytes | Parcel) -> Result:
-        trigger = image if isinstance(image, Parcel) else Trigger(image)
-        inference_id = await self._site.intake.admit_trigger(route, trigger, patient=False)
+    async def infer(self, route: str, image: bytes) -> Result:
+        inference_id = await self._site.intake.admit_trigger(route, Trigger(image), patient=False)
         return await self._site.settlement.result_of(inference_id)
 
     async def pause(self, route: str | None = None) -> views.Paused:
@@ -78,7 +75,7 @@ class JobVerbs(VerbGroup):
         numbers = self._generations(route, inference_id)
         failed = self._in_state(State.CLEANUP_FAILED, numbers, inference_id)
         await self._settle_now(failed)
-        still_failed = set(_ids(self._still_in(failed, [State.CLEANUP_FAILED, *_SOURCES_TURN])))
+        still_failed = set(_ids(self._still_in(failed, [State.CLEANUP_FAILED, *SOURCES_TURN])))
         return views.Cleaned(sorted(set(_ids(failed)) - still_failed), sorted(still_failed))
 
     async def reconcile(self, route: str | None = None) -> views.Reconciled:
@@ -101,9 +98,9 @@ class JobVerbs(VerbGroup):
         numbers = self._site.routes.generations(route)
         if inference_id is None:
             return numbers
-        job = jobs.named(self._db, inference_id)
-        if not job or job.generation not in numbers:
-            raise ClearlineError("NOT_FOUND", f"no job has the inferenceId {inference_id!r}")
+        job = jobs.required(self._db, inference_id)
+        if job.generation not in numbers:
+            raise ClearlineError("NOT_FOUND", f"job {inference_id} is not of route {route}")
         return [job.generation]
 
     def _requeue(self, numbers: list[int], inference_id: str | None) -> list[str]:
@@ -125,7 +122,7 @@ class JobVerbs(VerbGroup):
     async def _settle_now(self, failed: list[Job]) -> None:
         if failed:
             await self._context.commits.submit(lambda: edges.hasten(self._db, failed, 0))
-            await self._left(failed, _SOURCES_TURN, self.config.discovery.root_timeout_secs)
+            await self._left(failed, SOURCES_TURN, self.config.discovery.root_timeout_secs)
 
     async def _left(
         self, watched: list[Job], states: Sequence[State], patience_secs: float

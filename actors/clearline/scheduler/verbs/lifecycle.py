@@ -1,4 +1,4 @@
-"""Starting, reloading, draining and stopping a site."""
+"""Starting, reloading, backing up and stopping a site."""
 
 import asyncio
 from pathlib import Path
@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from clearline import views
 from clearline.errors import ClearlineError, UsageError
 from clearline.ledger import jobs, notes, results
+from clearline.ledger.backup import back_up
 from clearline.scheduler.cells.seats import require_a_device, uses_gpus
 from clearline.scheduler.monitoring.idleness import Idleness
+from clearline.scheduler.scheduler import Scheduler
 from clearline.scheduler.verbs.bus import BusVerbs
 from clearline.scheduler.verbs.jobs import JobVerbs
 from clearline.scheduler.verbs.models import ModelVerbs
@@ -24,11 +26,14 @@ _MOST_DRAINING_SECS = 30
 
 class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
     _opened: "asyncio.Task[None]"
-    _closed: "asyncio.Task[None] | None" = None
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self._closed: asyncio.Task[None] | None = None
+        self._reloading = asyncio.Lock()
+        self._idleness = Idleness(scheduler)
 
     def open(self, *, resumed: bool) -> None:
-        self._reloading = asyncio.Lock()
-        self._idleness = Idleness(self._site)
         self._site.start(resumed=resumed)
         self._connect_bus()
         self._opened = spawn(self._come_up())
@@ -86,6 +91,10 @@ class LifecycleVerbs(ReportVerbs, JobVerbs, ModelVerbs, BusVerbs):
             outcomes=results.outcomes_after(self._db, first) if idle else {},
             left=list(self._idleness.work_left()) if idle else [],
         )
+
+    async def backup(self, target: Path) -> None:
+        """On a connection of its own, so that the site works on meanwhile."""
+        await asyncio.to_thread(back_up, self.config.paths.ledger, target)
 
     async def stop(self) -> None:
         """Take nothing new, and finish what is in flight. The rest waits in the ledger."""

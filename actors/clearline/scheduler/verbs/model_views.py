@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from clearline.bundles.facts import ModelFacts
 from clearline.bundles.uris import locate
 from clearline.scheduler.cells.models import Measured
-from clearline.scheduler.clients.holds import Holds
 from clearline.scheduler.routing.catalog import Listing
 from clearline.scheduler.scheduler import Scheduler
 from clearline.views import ModelView
@@ -18,9 +17,8 @@ _Key = tuple[str, str | None]  # the site's name for a model, and its digest
 class ModelViews:
     """As of the moment that it is made."""
 
-    def __init__(self, site: Scheduler, holds: Holds) -> None:
+    def __init__(self, site: Scheduler) -> None:
         self._site = site
-        self._holds = holds
         self._serving: defaultdict[_Key, list[str]] = defaultdict(list)
         self._kept: dict[_Key, ModelFacts] = {}
         for route, state in site.routes.items():
@@ -39,7 +37,7 @@ class ModelViews:
             if (name, digest) not in listed:
                 views.append(self._view(name, str(catalog.cache.directory(facts.digest)), facts))
         shown = {view.handle for view in views}
-        held = [each for each in self._holds if each.handle not in shown]
+        held = [each for each in self._site.holds if each.handle not in shown]
         return views + [self._view(each.facts.id, each.uri, each.facts) for each in held]
 
     def _listed(self, listing: Listing) -> ModelView:
@@ -58,7 +56,7 @@ class ModelViews:
         model = self._site.models.of(facts) if facts else None
         measured = model.measured if model else Measured()
         digest = facts.digest if facts else None
-        routes, held = self._serving[name, digest], self._holds.of(digest)
+        routes, held = self._serving[name, digest], self._site.holds.of(digest)
         return ModelView(
             id=name,
             version=facts.version if facts else None,

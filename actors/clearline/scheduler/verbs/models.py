@@ -3,15 +3,11 @@
 from clearline import views
 from clearline.errors import ClearlineError, UsageError
 from clearline.scheduler.cells.models import PINNED
-from clearline.scheduler.clients.holds import Holds
-from clearline.scheduler.routing.catalog import Listing
 from clearline.scheduler.verbs.base import VerbGroup, page_of
 from clearline.scheduler.verbs.model_views import ModelViews
 
 
 class ModelVerbs(VerbGroup):
-    _holds: Holds  # set up by `LeaseVerbs`
-
     def get_models(self, cursor: str | None = None, max: int = 100) -> views.Models:
         start, most = page_of(cursor, max)
         every = self._model_views()
@@ -22,7 +18,8 @@ class ModelVerbs(VerbGroup):
 
     async def load_model(self, model: str) -> views.Preloaded:
         """Stage it afresh, warm it and switch its routes to it, even after a rollback."""
-        site, listing = self._site, self._listing(model)
+        site = self._site
+        listing = site.catalog.named(model)
         before = self._serving()
         for state in site.catalog.routes_of(listing):
             await site.routes.remember(state, rejected=None)
@@ -38,14 +35,14 @@ class ModelVerbs(VerbGroup):
     async def unload_model(self, model: str | int) -> views.Evicted:
         """Free its memory and its handle. A route that uses it loads it for its next image."""
         site = self._site
-        digest = self._holds[model].facts.digest if isinstance(model, int) else self._digest(model)
-        held = self._holds.of(digest)
+        digest = site.holds[model].facts.digest if isinstance(model, int) else self._digest(model)
+        held = site.holds.of(digest)
         keepers = site.models.tracked[digest].keepers.keys()
         if others := keepers - ({held.holder, PINNED} if held else set()):
             why = "the site file pins it" if PINNED in others else f"{min(others)} uses it"
             raise ClearlineError("CONFLICT", f"model {model} is busy: {why}")
         if held:
-            await self._holds.release(held)
+            await site.holds.release(held)
         cells = [] if keepers else await site.loads.evict(digest)
         if not (cells or held):
             raise ClearlineError("CONFLICT", f"{model} is not resident, or is running a batch")
@@ -57,12 +54,13 @@ class ModelVerbs(VerbGroup):
             model, route = None, model
         if not (name := route or model):
             raise UsageError("BAD_ARGS", "name the model or the route to roll back")
-        states = site.routes.chosen(route) if route else site.catalog.routes_of(self._listing(name))
+        catalog = site.catalog
+        states = site.routes.chosen(route) if route else catalog.routes_of(catalog.named(name))
         states = [state for state in states if state.memory.previous and state.active]
         if not states:
             raise ClearlineError("CONFLICT", f"{name} has no earlier model to go back to")
         for state in states:
-            await site.catalog.roll_back(state)
+            await catalog.roll_back(state)
             self._context.events.counters["rollbacks"] += 1
         return views.RolledBack({s.config.id: s.active.model for s in states if s.active})
 
@@ -91,22 +89,6 @@ class ModelVerbs(VerbGroup):
     def _switched_since(self, before: dict[str, int]) -> list[str]:
         return [name for name, number in self._serving().items() if before.get(name) != number]
 
-    def _listing(self, name: str) -> Listing:
-        found = [
-            listing
-            for listing in self._site.catalog.listings.values()
-            if name in (listing.entry.id, listing.entry.reference, listing.entry.digest)
-            or (
-                listing.facts
-                and name in (listing.facts.digest, f"{listing.entry.id}@{listing.facts.version}")
-            )
-        ]
-        if not found:
-            raise ClearlineError("NOT_FOUND", f"the site has no model {name!r}")
-        if len({listing.entry.id for listing in found}) < len(found):
-            raise ClearlineError("BAD_ARGS", f"{name} has several versions; write {name}@VERSION")
-        return found[0]
-
     def _digest(self, name: str) -> str:
         """Where several models answer to the name, a client's is meant, and then one in use."""
         found = [view for view in self._model_views() if _answers_to(view, name)]
@@ -124,7 +106,7 @@ class ModelVerbs(VerbGroup):
         return digests.pop()
 
     def _model_views(self) -> list[views.ModelView]:
-        return ModelViews(self._site, self._holds).all()
+        return ModelViews(self._site).all()
 
 
 def _answers_to(view: views.ModelView, name: str) -> bool:

@@ -4,19 +4,13 @@ import asyncio
 import os
 
 from clearline.errors import InvalidInput, UsageError
-from clearline.scheduler.clients.pipelines import Pipelines
-from clearline.scheduler.scheduler import Scheduler
-from clearline.scheduler.verbs.leases import LeaseVerbs
+from clearline.scheduler.verbs.base import VerbGroup
 from clearline.sources.stream_address import StreamAddress, is_live
 from clearline.sources.stream_messages import MAX_INTERVAL_MS
 from clearline.views import PipelineResult, PipelineView
 
 
-class PipelineVerbs(LeaseVerbs):
-    def __init__(self, scheduler: Scheduler) -> None:
-        super().__init__(scheduler)
-        self._pipelines = Pipelines(scheduler)
-
+class PipelineVerbs(VerbGroup):
     async def start_pipeline(
         self, bundle: str | int, source: str, limit: int, interval_ms: int
     ) -> PipelineView:
@@ -28,31 +22,31 @@ class PipelineVerbs(LeaseVerbs):
             StreamAddress(source)  # refuses one that is malformed
         elif not await asyncio.to_thread(os.path.isfile, source):
             raise InvalidInput("INPUT_MISSING", "the source is no file, rtsp:// URL or camera")
-        self._pipelines.require_room()
-        uri, facts = await self._holds.find(bundle)
+        self._site.pipelines.require_room()
+        uri, facts = await self._site.holds.find(bundle)
         if not facts.image_input:
             reason = "a pipeline needs a model whose one input is an image, and built-in adapters"
             raise UsageError("MODEL_TAKES_NO_IMAGE", reason)
-        held = await self._holds.hold(uri, facts)
-        return await self._pipelines.start(held, source, limit, interval_ms)
+        held = await self._site.holds.hold(uri, facts)
+        return await self._site.pipelines.start(held, source, limit, interval_ms)
 
     async def restart_pipeline(self, number: int) -> PipelineView:
         """Run one that has ended again, with the settings that it had."""
-        self._holds[(await self._pipelines.get(number)).view.model]  # or HANDLE_UNKNOWN
-        return await self._pipelines.restart(number)
+        self._site.holds[(await self._site.pipelines.get(number)).view.model]  # or HANDLE_UNKNOWN
+        return await self._site.pipelines.restart(number)
 
     async def pipeline_result(self, number: int, after: int) -> PipelineResult | None:
-        state = await self._pipelines.get(number)
+        state = await self._site.pipelines.get(number)
         return state.latest if state.view.sequence > after else None
 
     async def get_pipeline(self, number: int) -> PipelineView:
-        return (await self._pipelines.get(number)).view
+        return (await self._site.pipelines.get(number)).view
 
     async def list_pipelines(self) -> list[PipelineView]:
-        return [state.view for state in await self._pipelines.current()]
+        return [state.view for state in await self._site.pipelines.current()]
 
     async def stop_pipeline(self, number: int) -> PipelineView:
-        return await self._pipelines.stop(number)
+        return await self._site.pipelines.stop(number)
 
     async def destroy_pipeline(self, number: int) -> None:
-        await self._pipelines.destroy(number)
+        await self._site.pipelines.destroy(number)

@@ -11,7 +11,6 @@ from clearline.errors import ClearlineError
 from clearline.ledger import jobs, results
 from clearline.ledger.results import ResultFilter, StoredResult
 from clearline.messages import Dispatch, FileWork, RouteWork
-from clearline.scheduler.cells.fleet import CellLink
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.site.config import ModelEntry, Route
 from clearline.views import Replayed
@@ -31,23 +30,23 @@ class ReplayVerbs(VerbGroup):
         check_route(route, model)
         if not (past := self._decided(wanted, after)):
             return []
+        files = [self._file_of(stored) for stored in past]  # now, while no job can be pruned
         models, owner = self._site.models, f"replay {secrets.token_hex(4)}"
         models.keep(model.facts, owner)
         try:
             await models.resident(model.facts, self.config.scheduler.load_timeout_secs)
-            outcomes = await self._run(route, model.facts.digest, past)
+            outcomes = await self._run(route, model.facts.digest, files)
         finally:
             models.release(model.facts.digest, owner)
         return [_compared(stored, outcome) for stored, outcome in zip(past, outcomes, strict=True)]
 
     async def _stage(self, name: str) -> "Model":
-        listed = self.config.models_named(name)
-        if len(listed) > 1:
-            raise ClearlineError("BAD_ARGS", f"{name} has several versions; write {name}@VERSION")
-        if not listed and not os.path.isabs(name):
-            raise ClearlineError("NOT_FOUND", f"{name!r} is neither a model of the site nor a file")
-        entry = listed[0] if listed else ModelEntry(id="replay", uri=name)
-        return await asyncio.to_thread(stage_for_site, self._site.catalog.cache, entry, self.config)
+        """One of the site's models, or a bundle's path."""
+        catalog = self._site.catalog
+        entry = (
+            ModelEntry(id="replay", uri=name) if os.path.isabs(name) else catalog.named(name).entry
+        )
+        return await asyncio.to_thread(stage_for_site, catalog.cache, entry, self.config)
 
     def _decided(self, wanted: ResultFilter, after: int) -> list[StoredResult]:
         while True:
@@ -57,22 +56,19 @@ class ReplayVerbs(VerbGroup):
                 return decided
             after = page.cursor
 
-    async def _run(self, route: Route, digest: str, past: list[StoredResult]) -> list[Outcome]:
+    def _file_of(self, stored: StoredResult) -> FileWork:
+        job = jobs.required(self._db, stored.result.inference_id)
+        place = results.whereabouts(job, self._context.generations[job.generation])
+        return FileWork(place, job.source.bytes, job.source.sha256)
+
+    async def _run(self, route: Route, digest: str, files: list[FileWork]) -> list[Outcome]:
         fleet = self._site.fleet
-        cell = next((cell for cell in fleet.cells.values() if digest in cell.sessions), None)
-        if cell and cell.hello:
-            parts = [self._part(route, cell, stored) for stored in past]
-            if reply := await fleet.call(cell, "run", Dispatch(cell.hello.started, digest, parts)):
+        if (cell := fleet.home(digest)) and cell.hello:
+            remote = self._site.sources.reader_for(route, cell.seat.node)
+            part = RouteWork(Path("/"), remote, route.decision_rules, files)
+            if reply := await fleet.call(cell, "run", Dispatch(cell.hello.started, digest, [part])):
                 return list(reply.outcomes)
         raise ClearlineError("OPERATION_FAILED", "the cell restarted during the replay")
-
-    def _part(self, route: Route, cell: CellLink, stored: StoredResult) -> RouteWork:
-        job = jobs.named(self._db, stored.result.inference_id)
-        assert job
-        place = results.whereabouts(job, self._context.generations[job.generation])
-        remote = self._site.sources.reader_for(route, cell.seat.node)
-        file = FileWork(place, job.source.bytes, job.source.sha256)
-        return RouteWork(Path("/"), remote, route.decision_rules, [file])
 
 
 def _compared(stored: StoredResult, outcome: Outcome) -> Replayed:

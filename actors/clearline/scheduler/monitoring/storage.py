@@ -17,7 +17,7 @@ _OUTBOX_WARNING_SHARE = 0.8
 _OUTBOX_ROWS_READ_PER_SEC = 10_000
 
 
-class Room:
+class Storage:
     def __init__(self, context: Context) -> None:
         self.free_mib = self.floor_mib = self.outbox_rows = self.outbox_bytes = 0
         self._context = context

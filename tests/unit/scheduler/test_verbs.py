@@ -1,0 +1,105 @@
+"""Verbs and limits that need no real cell."""
+
+import asyncio
+
+import pytest
+
+from clearline.errors import ClearlineError
+from clearline.ledger import jobs, outbox
+from clearline.ledger.results import ResultFilter
+from clearline.scheduler.routing.catalog import Listing
+from clearline.site.config import ModelEntry
+from clearline.states import State
+from tests.support.still_site import facts, in_a_loop, still_site
+
+MIB = 1 << 20
+
+
+def list_models(site, *listings):
+    site.scheduler.catalog.listings = {each.entry.reference: each for each in listings}
+
+
+def listing(name, version=None, staged=None):
+    return Listing(ModelEntry(id=name, uri=f"/{name}", version=version), staged)
+
+
+@pytest.mark.parametrize(
+    "name", ["bottles", "bottles@1", "sha256:" + "a" * 64, "a" * 12, "sha256:" + "a" * 12]
+)
+@in_a_loop
+async def test_a_model_answers_to_each_name_that_a_table_shows(tmp_path, name):
+    async with still_site(tmp_path) as site:
+        list_models(site, listing("unstaged"), bottles := listing("bottles", staged=facts("a")))
+        assert site.scheduler.catalog.named(name) is bottles
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [("caps", "BAD_ARGS.*caps@VERSION"), ("", "NOT_FOUND"), ("a" * 11, "NOT_FOUND")],
+)
+@in_a_loop
+async def test_a_name_that_is_not_one_models_is_refused_by_every_verb(tmp_path, name, why):
+    async with still_site(tmp_path) as site:
+        list_models(site, listing("caps", "1", facts("a")), listing("caps", "2"))
+        with pytest.raises(ClearlineError, match=why):
+            await site.verbs.load_model(name)
+        with pytest.raises(ClearlineError, match=why):
+            await site.verbs.replay(ResultFilter("line"), name, 0)
+
+
+@in_a_loop
+async def test_a_page_has_500_models_at_most(tmp_path):
+    async with still_site(tmp_path) as site:
+        list_models(site, *(listing(f"m{n}") for n in range(700)))
+        first = site.verbs.get_models(max=10**9)
+        rest = site.verbs.get_models(first.next_cursor, max=10**9)
+        assert (len(first.models), len(rest.models), rest.next_cursor) == (
+            500,
+            201,
+            None,
+        )  # and the route's own
+
+
+@pytest.mark.parametrize(("mib", "taken"), [(0, 32), (10, 6), (1000, 1)])
+@in_a_loop
+async def test_a_batch_is_bounded_in_jobs_and_bytes_and_is_never_empty(tmp_path, mib, taken):
+    async with still_site(tmp_path) as site:
+        site.enqueue(100, size=mib * MIB)
+        lanes = site.scheduler.lanes
+        [line] = lanes.lines(lanes.backlogs(), site.now).values()
+        assert len(lanes.take(line, 32)) == taken
+
+
+@in_a_loop
+async def test_a_stop_waits_30_seconds_for_a_job_in_flight_and_leaves_it_in_the_ledger(tmp_path):
+    async with still_site(tmp_path) as site:
+        site.enqueue(state="INFERENCING")
+        stop = asyncio.create_task(site.verbs.stop())
+        await site.until(lambda: site.context.stopping)
+        site.now += 29
+        assert not (await asyncio.wait([stop], timeout=0.05))[0]
+
+        site.now += 1
+        await stop
+        assert jobs.counts(site.db) == {State.INFERENCING: 1}
+
+
+@in_a_loop
+async def test_the_overview_shows_a_model_that_is_still_loading(tmp_path):
+    async with still_site(tmp_path) as site:
+        site.make_resident(facts("1"))
+        [cell], model = site.scheduler.fleet.live(), site.scheduler.models.of(facts())
+        cell.begin_load(model.facts.digest, model.price, 1, first_copy=True)
+        [device] = site.verbs.overview().devices
+        assert [resident.loading for resident in device.residents] == [False, True]
+
+
+@in_a_loop
+async def test_a_confirmation_after_the_last_attempt_leaves_the_result_for_a_retry(tmp_path):
+    async with still_site(tmp_path, publish={"maxAttempts": 1}) as site:
+        site.enqueue(state="PUBLISH_PENDING")
+        site.db.execute("INSERT INTO outbox VALUES (1, 0, 0, 'topic', x'00')")
+        await site.verbs.count_attempt([1], "no acknowledgement")
+        await site.verbs.confirm([1])
+        await site.verbs.retry_publication()
+        assert [each.job for each in outbox.pending(site.db, 10)] == [1]
