@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from clearline.errors import ClearlineError
-from clearline.site.attach import attach, is_running
+from clearline.site.attach import attach
 from clearline.site.embedded import embedded_ray
-from clearline.site.endpoint import find_endpoint
+from clearline.site.endpoint import find_endpoint, is_running
 from tests.support.waiting import eventually
 
 OWNER = """
@@ -69,10 +69,13 @@ class Owner:
         self.home = folder / "home"
         self.home.mkdir(parents=True, exist_ok=True)
         self.errors = folder / "stderr"
+        self.temporary = folder / "tmp"
+        self.temporary.mkdir(exist_ok=True)
+        places = {"HOME": str(self.home), "TMPDIR": str(self.temporary)}
         with self.errors.open("w") as errors:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, "-c", OWNER, self.state],
-                env={"HOME": str(self.home), "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
+                env=places | {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -136,12 +139,12 @@ def test_the_dashboard_and_metrics_show_actors_only_to_holders_of_the_token(site
         eventually(lambda: re.search(r"clearline_probe\{.*\} 7", web.get(metrics).text))
 
 
-def test_it_listens_only_on_loopback_and_writes_nothing_at_home(site):
+def test_it_listens_only_on_loopback_and_writes_nothing_outside_its_state(site):
     site.ask("instance.dashboard_url")
     sockets = [one for process in site.descendants() for one in process.net_connections("tcp")]
     hosts = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
     assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
-    assert list(site.home.iterdir()) == []
+    assert [*site.home.iterdir(), *site.temporary.iterdir()] == []
 
 
 def test_only_an_actors_warnings_reach_the_owners_output(site):

@@ -1,6 +1,5 @@
 """The command that serves the operator's page."""
 
-import os
 import signal
 import sys
 from contextlib import closing, suppress
@@ -22,7 +21,6 @@ def console(
     name: SiteName = None,
 ) -> None:
     """Serve the operator's read-only page on loopback, and print its address."""
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # else SIGTERM prints a crash report
     from clearline.console.line import Line
     from clearline.console.server import Console
 

@@ -8,9 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from clearline.errors import ClearlineError, UsageError
-from clearline.site.endpoint import RayFolder, find_endpoint, is_running
-
-__all__ = ["NAMESPACE", "attach", "is_running"]
+from clearline.site.endpoint import RayFolder, find_endpoint
 
 NAMESPACE = "clearline"
 _CONNECT_TIMEOUT_SECS = 5

@@ -23,6 +23,7 @@ from clearline.errors import ClearlineError, UsageError
 _CONSTANTS = {
     "ENABLE_RAY_CLUSTER": False,  # else it finds its own address by a route to a public one
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # else `uv run` makes it upload the directory
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # else SIGTERM prints a crash report
     "NUM_REDIS_GET_RETRIES": 2,  # the address has just answered
     "GCS_SERVER_REQUEST_TIMEOUT_SECONDS": 5,
 }

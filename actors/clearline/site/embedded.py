@@ -39,7 +39,8 @@ class EmbeddedRay:
         self._announcements = announcements
         endpoint = self._next_endpoint()
         if endpoint is None:
-            *_, cause = "no reason given", *folder.head_log.read_text(errors="replace").splitlines()
+            lines = folder.head_log.read_text(errors="replace").splitlines()
+            cause = lines[-1] if lines else "no reason given"
             raise ClearlineError("RAY_FAILED", f"Ray did not start: {cause} ({folder.head_log})")
         self.address = endpoint.address
         self.metrics_port = endpoint.metrics_port

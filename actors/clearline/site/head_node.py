@@ -57,6 +57,8 @@ class HeadNode(Node):
     def start_dashboard(self) -> str | None:
         """Its address, or None if it failed: a site runs well enough without it."""
         os.nice(5)
+        # It leaves a temporary folder behind whenever it is killed, and sessions are pruned.
+        os.environ["TMPDIR"] = self.get_session_dir_path()  # type: ignore[no-untyped-call]
         super().start_api_server(include_dashboard=True, raise_on_failure=False)
         return f"http://{self.webui_url}" if self.webui_url else None
 
