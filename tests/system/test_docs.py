@@ -1,26 +1,23 @@
 """The manual's examples run. tests/unit/test_reference.py parses those that cannot."""
 
-import glob
 import os
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
-import numpy as np
 from onnx.helper import make_node
-from typer.testing import CliRunner
 
-import clearline
-from clearline.cli.app import app
+from tests.support import cli
 from tests.support.bundle_json import graph_of, port, write_bundle_json
 from tests.support.clips import colour_picture, write_clip
 from tests.support.graphs import detection_bundle
-from tests.support.manual import DOCS, PAGES, blocks, examples, words_of
+from tests.support.manual import TUTORIAL, examples, follow_the_manual
 from tests.support.pictures import picture
 
-TUTORIAL = DOCS / "tutorial.md"
 SITE_FILE = """
 runtime.allowCpuOnly = true
 models = [{ id = "bottles", uri = "first-model" }]
@@ -35,8 +32,6 @@ id = "adhoc"
 model = "bottles"
 source = { kind = "trigger" }
 """
-# These never end, or need a camera, a download or the weights of a ResNet.
-CANNOT_RUN = re.compile(r"clearline (run|console|bundle teach)|--follow|rtsp://\w|https://")
 
 
 def test_the_tutorial_works_as_written(tmp_path):
@@ -69,30 +64,14 @@ def test_the_tasks_and_the_python_examples_work_as_written(site, data, monkeypat
     site.drop("part.jpg", Path("part.jpg").read_bytes(), "cam-02")
     site.wait_for_state("COMPLETED")
 
-    for task in ("streams", "cameras", "models", "monitoring"):  # the first takes the handle 1
-        run_commands(task)
-    names = {}
-    for page in PAGES:
-        for code in blocks(page, "python") if page != TUTORIAL else ():
-            exec(code, names)
-    run_commands("recovery")  # which stops the site
+    # The examples attach to Ray, load models and register adapters, so they get a process.
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        from_custom_adapters = apart.submit(follow_the_manual).result()
 
-    with names["model"] as hum:
-        assert hum.run({"sound": np.float32([1, 4, 2])}).result == {"band": 1}
-    del clearline.INPUT_ADAPTERS["normalised"], clearline.RESULT_ADAPTERS["loudest"]
-    assert names["person"]["label"] == "person"
+    assert from_custom_adapters == {"band": 1}
     assert Path("cursor.txt").read_text()
     assert Path("boxes.mp4").exists()
     assert site.process.wait(60) == 0
-
-
-def run_commands(task):
-    """In this process, which saves starting Python some thirty times."""
-    for line in "".join(blocks(DOCS / f"tasks/{task}.md", "sh")).splitlines():
-        if line.startswith("clearline") and not CANNOT_RUN.search(line):
-            words = [name for word in words_of(line) for name in glob.glob(word) or [word]]
-            done = CliRunner().invoke(app, words, catch_exceptions=False)
-            assert done.exit_code == 0, f"{line}\n{done.output}"
 
 
 def lay_out_what_the_examples_name(data):
@@ -105,7 +84,7 @@ def lay_out_what_the_examples_name(data):
         Path(f"photos/{seed}.png").write_bytes(picture(seed=seed))
     write_clip("line-3.mp4", picture=colour_picture)
     detection_bundle("first-model")
-    CliRunner().invoke(app, ["bundle", "pack", "first-model", "-o", "yolox.tar"])
+    cli.clearline("bundle", "pack", "first-model", "-o", "yolox.tar")
 
     inputs = {"sound": port("float32", [3], adapter="normalised")}
     outputs = {"levels": port("float32", [3])}
