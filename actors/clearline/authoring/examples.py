@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from wcmatch import glob
 
-from clearline.client.adapters import read_input
 from clearline.errors import InvalidInput, UsageError
 from clearline.files import sha256_of
 from clearline.site.config import IMAGE_GLOBS
+from clearline.sources.named_files import read_input
 
 log = logging.getLogger(__name__)
 
