@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from clearline.authoring.choices import Choices
 from clearline.authoring.graphs import read_graph, save_graph
-from clearline.authoring.heads import Head, Run
+from clearline.authoring.heads import HeadDraft, Run
 from clearline.authoring.labels import parse_labels
 from clearline.authoring.presets import PRESETS, preprocess_for
 from clearline.authoring.trial import Trial, colour_card
@@ -112,7 +112,7 @@ def _manifest(source: Path, model: onnx.ModelProto, trial: Trial, choices: Choic
     )
 
 
-def _head(run: Run) -> Head:
+def _head(run: Run) -> HeadDraft:
     try:
         params, read = PRESETS[run.choices.preset].head(run)
     except ValueError as error:  # the family's own limits

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper, version_converter
 
+from clearline.bundles.graph_check import parse_graph
 from clearline.bundles.model import Port
 from clearline.errors import ModelError
 
@@ -69,12 +69,7 @@ class GraphBuilder:
 
 def read_graph(path: Path) -> tuple[onnx.ModelProto, set[Path]]:
     """A graph with all its weights, and the files beside it that held some of them."""
-    try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.HasField("graph"):
-        raise ModelError("GRAPH_INVALID", f"{path} is not an ONNX model; export it as ONNX first")
+    model = parse_graph(path)
     external = {
         path.parent / entry.value
         for tensor in model.graph.initializer

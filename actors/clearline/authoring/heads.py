@@ -77,10 +77,10 @@ class Run(NamedTuple):
         return UsageError("PRESET_MISMATCH", message)
 
 
-Head = tuple[FamilyParams, list[str]]  # with the outputs that it reads
+HeadDraft = tuple[FamilyParams, list[str]]  # with the outputs that it reads
 
 
-def classifier(run: Run) -> Head:
+def classifier(run: Run) -> HeadDraft:
     name = run.output("logits")
     scores = run.outputs[name]
     scores = scores[0] if scores.ndim > 1 else scores
@@ -93,7 +93,7 @@ def classifier(run: Run) -> Head:
     return ClassificationParams(run.labels(len(scores)), activation=activation), [name]
 
 
-def yolox(run: Run) -> Head:
+def yolox(run: Run) -> HeadDraft:
     name, layout = run.output("output"), "[batch, grid cells, 5 + classes]"
     table = run.table(name, layout)
     strides = _strides(len(table), run.canvas)
@@ -106,7 +106,7 @@ def yolox(run: Run) -> Head:
     return DetectionParams(labels, strides=strides, score_threshold=0.3), [name]
 
 
-def yolov5(run: Run) -> Head:
+def yolov5(run: Run) -> HeadDraft:
     name, layout = run.output("output0", "output"), "[batch, boxes, 5 + classes]"
     table = run.table(name, layout)
     _check_boxes_by_row(run, name, table, layout, others=5)
@@ -115,14 +115,14 @@ def yolov5(run: Run) -> Head:
     return DetectionParams(run.labels(table.shape[1] - 5), decode="yolov5"), [name]
 
 
-def yolov8(run: Run) -> Head:
+def yolov8(run: Run) -> HeadDraft:
     name, layout = run.output("output0"), "[batch, 4 + classes, boxes]"
     table = run.table(name, layout).T
     _check_boxes_by_row(run, name, table, layout, others=4)
     return DetectionParams(run.labels(table.shape[1] - 4), decode="yolov8"), [name]
 
 
-def end_to_end(run: Run) -> Head:
+def end_to_end(run: Run) -> HeadDraft:
     name, layout = run.output("output0"), "[batch, boxes, 6]: corners, a score and a whole class id"
     table = run.table(name, layout)
     if table.shape[1] != 6 or (table[:, 5] % 1).any():
@@ -130,7 +130,7 @@ def end_to_end(run: Run) -> Head:
     return DetectionParams(run.required_labels(), decode="endToEnd"), [name]
 
 
-def ssd(run: Run) -> Head:
+def ssd(run: Run) -> HeadDraft:
     def named(start: str) -> str:
         found = [name for name in run.outputs if name.partition(":")[0] == start]
         if not found:
@@ -154,7 +154,7 @@ def ssd(run: Run) -> Head:
     return params, names
 
 
-def segmenter(run: Run) -> Head:
+def segmenter(run: Run) -> HeadDraft:
     name = run.output("out", "logits")
     if run.outputs[name].ndim != 4 or run.outputs[name].dtype.kind != "f":
         raise run.misfit(name, "a score for each class and cell, in four axes")
@@ -183,7 +183,7 @@ def segmenter(run: Run) -> Head:
     return params, [name]
 
 
-def anomalib(run: Run) -> Head:
+def anomalib(run: Run) -> HeadDraft:
     name, threshold = run.output("pred_score"), run.choices.threshold
     if threshold is None:
         # Only an export that also gives labels has normalised its scores around 0.5.

@@ -6,28 +6,40 @@ import re
 import unicodedata
 from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import yaml
 
+from clearline.bundles.contents import read_small
 from clearline.errors import UsageError
+from clearline.records import without_repeats
+from clearline.vision.family_params import MAX_CLASSES
 
-_BUILT_IN = Path(__file__).with_name("label_sets")
-_MAX_BYTES = 4 << 20
+_BUILT_IN = {path.stem: path for path in Path(__file__).with_name("label_sets").iterdir()}
+_MAX_BYTES = 1 << 20
+_NUMBERED = re.compile(r"\s*(?P<index>\d+)[\s:;,]+(?P<name>\S.*)")
+_HEADINGS = ("name", "names", "label", "labels", "class", "classes", "category")
 
 _Names = list[str] | dict[int, str]
+
+
+class _YamlLoader(yaml.BaseLoader):
+    """Every value stays text, `no` and `010` too."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        pairs = [(str(key.value), self.construct_object(value)) for key, value in node.value]
+        return without_repeats(pairs)
 
 
 def read_labels(source: str | Path) -> tuple[str, ...]:
     """A text, CSV, YAML or JSON file, or the name of a built-in set."""
     path = Path(source)
-    built_in = _BUILT_IN / f"{path.name}.txt"
-    if str(source) == path.name and built_in.exists() and not path.is_file():
-        path = built_in
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        return parse_labels(path.read_text("utf-8-sig"), path.suffix.lower())
+        if not path.is_file():
+            path = _BUILT_IN.get(str(source), path)
+        text = read_small(path, _MAX_BYTES, "LABELS_INVALID").decode("utf-8-sig")
+        return parse_labels(text, path.suffix.lower())
     except UnicodeDecodeError:
         raise UsageError("LABELS_INVALID", f"{source} is not UTF-8; save it as UTF-8") from None
     except OSError as error:
@@ -39,17 +51,15 @@ def read_labels(source: str | Path) -> tuple[str, ...]:
 def parse_labels(text: str, suffix: str) -> tuple[str, ...]:
     """Raises `ValueError`."""
     if suffix == ".json":
-        names = _from_document(json.loads(text))
+        names = _from_document(json.loads(text, object_pairs_hook=without_repeats))
     elif suffix in (".yaml", ".yml"):
         names = _from_document(_load_yaml(text))
     elif suffix == ".csv":
-        names = _from_lines(
-            [_from_row(*row) for row in enumerate(csv.reader(StringIO(text.strip())))]
-        )
+        names = _from_csv(text)
     else:
-        names = _from_lines(text.strip().split("\n"))
-    if not names:
-        raise ValueError("it has no names")
+        names = _from_lines(text.strip().splitlines())
+    if not 0 < len(names) <= MAX_CLASSES:
+        raise ValueError(f"it has {len(names):,} names, and a model has 1 to {MAX_CLASSES:,}")
     labels = tuple(unicodedata.normalize("NFC", " ".join(name.split())) for name in names)
     for index, label in enumerate(labels):
         if not label:
@@ -61,23 +71,31 @@ def parse_labels(text: str, suffix: str) -> tuple[str, ...]:
 
 def _from_lines(lines: list[str]) -> list[str]:
     """One name a line. A file in which each line starts with its index loses the indexes."""
-    numbered = [re.match(rf"\s*{index}[\s:,]+(?=\S)", line) for index, line in enumerate(lines)]
-    if all(numbered):
-        return [match.string[match.end() :] for match in numbered if match]
-    return lines
+    names = []
+    for index, line in enumerate(lines):
+        match = _NUMBERED.fullmatch(line)
+        if not match or match["index"] != str(index):
+            return lines
+        names.append(match["name"])
+    return names
 
 
-def _from_row(index: int, row: list[str]) -> str:
-    cells = [cell for cell in row if cell.strip()]
-    if len(cells) > 1 and [cell.strip() for cell in cells[:-1]] != [str(index)]:
-        raise ValueError(f"row {index + 1} is {row}; give a name, or its index from 0 and a name")
-    return cells[-1] if cells else ""
+def _from_csv(text: str) -> list[str]:
+    names = []
+    for index, row in enumerate(csv.reader(StringIO(text.strip().rstrip(",;\r\n"), None))):
+        *before, name = [cell.strip() for cell in row if cell.strip()] or [""]
+        if before not in ([], [str(index)]):
+            raise ValueError(f"row {index + 1} is not a name, or its index from 0 and a name")
+        names.append(name)
+    if names and names[0].rpartition(";")[2].lower() in _HEADINGS:
+        raise ValueError(f"row 1, {names[0]!r}, may be a heading; remove it, or use a .txt file")
+    return _from_lines(names)
 
 
 def _load_yaml(text: str) -> object:
     try:
-        return yaml.load(text, yaml.BaseLoader)  # every value stays text, `no` and `010` too
-    except yaml.YAMLError as error:
+        return yaml.load(text, _YamlLoader)
+    except (yaml.YAMLError, OverflowError) as error:  # the latter from an escape past Unicode
         raise ValueError(" ".join(str(error).split())) from None
 
 

@@ -14,7 +14,7 @@ from clearline.vision.preprocess_types import PerChannel, Preprocess, Resize
 
 
 class Preset(NamedTuple):
-    head: Callable[[heads.Run], heads.Head]
+    head: Callable[[heads.Run], heads.HeadDraft]
     resize: Resize  # at a size that the graph's own replaces
     channels_first: Normalization | None  # what exports of that layout do; None if they differ
     channels_last: Normalization | None = None

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
-from clearline.bundles.archive import check_size
 from clearline.bundles.cache import temporary_cache
+from clearline.bundles.contents import read_small
 from clearline.bundles.fetch import Progress, download
 from clearline.bundles.pack import copy_as_archive, publishing
 from clearline.bundles.uris import Location, absolute, check_uri
@@ -96,9 +96,8 @@ def read_catalog(address: str, sources: ModelSources, credentials: Secret | None
         else:
             path = Path(scratch, "index.json")
             download(location, path, sources, credentials, most=MAX_INDEX_BYTES)
-        check_size(path.stat().st_size, MAX_INDEX_BYTES)
         try:
-            index = from_saved_json(path.read_bytes(), Index)
+            index = from_saved_json(read_small(path, MAX_INDEX_BYTES), Index)
         except ValueError as error:
             raise ModelError("CATALOG_INVALID", f"{location}: {error}") from None
     return Catalog(location, index.bundles, sources, credentials)

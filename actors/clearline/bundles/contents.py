@@ -84,7 +84,8 @@ def not_found(source: Path) -> ModelError:
 
 def front_at(manifest: Path) -> Front:
     signature = manifest.with_name(SIGNATURE)
-    return Front(manifest.name, _read(manifest), _read(signature) if signature.is_file() else None)
+    signed = read_small(signature) if signature.is_file() else None
+    return Front(manifest.name, read_small(manifest), signed)
 
 
 def describe(directory: Path, digest: str) -> "Model":
@@ -98,7 +99,9 @@ def describe(directory: Path, digest: str) -> "Model":
     return bundle_json.describe(directory, digest)
 
 
-def _read(path: Path) -> bytes:
-    if path.stat().st_size > MAX_MANIFEST_BYTES:
-        raise ModelError("ARCHIVE_LIMIT", f"{path.name} is larger than 4 MiB")
-    return path.read_bytes()
+def read_small(path: Path, most: int = MAX_MANIFEST_BYTES, code: str = "ARCHIVE_LIMIT") -> bytes:
+    with path.open("rb") as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise ModelError(code, f"{path.name} is larger than {most / 2**20:.4g} MiB")
+    return data

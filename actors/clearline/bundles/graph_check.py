@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -10,14 +11,16 @@ from google.protobuf.message import DecodeError, Message
 from clearline.errors import ModelError
 
 
+def parse_graph(path: Path) -> onnx.ModelProto:
+    """Without the weights that it keeps in other files."""
+    with suppress(DecodeError):
+        if (model := onnx.ModelProto.FromString(path.read_bytes())).HasField("graph"):
+            return model
+    raise ModelError("GRAPH_INVALID", f"{path.name} is not an ONNX model; export it as ONNX first")
+
+
 def check_graph(graph: Path, declared: Collection[Path]) -> None:
-    try:
-        model = onnx.ModelProto.FromString(graph.read_bytes())
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.HasField("graph"):
-        raise ModelError("GRAPH_INVALID", f"{graph.name} is not an ONNX model")
-    for part in _parts(model):
+    for part in _parts(parse_graph(graph)):
         if isinstance(part, onnx.TensorProto):
             _check_tensor(part, graph.parent, declared)
         elif isinstance(part, onnx.NodeProto) and part.op_type == "EPContext":

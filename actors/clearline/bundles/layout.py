@@ -7,6 +7,7 @@ BUNDLE_JSON = "bundle.json"
 MANIFESTS = (MANIFEST, BUNDLE_JSON)  # where both are present, the first decides the format
 SIGNATURE = "manifest.sig"
 MAX_MANIFEST_BYTES = 4 << 20
+MEMBER_PATH = r"^(?!/)(?!(.*/)?\.\.(/|\Z))[A-Za-z0-9._/-]+\Z"  # in a manifest.json
 
 
 def derived_directory(bundle_directory: Path) -> Path:

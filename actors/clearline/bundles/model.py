@@ -1,13 +1,16 @@
 """One description of a model, whichever bundle format it came from."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from clearline.bundles.facts import ModelFacts
+from clearline.errors import InvalidInput
 from clearline.vision.outputs import Outputs
 from clearline.vision.rule_types import DecisionRules
 
@@ -22,6 +25,33 @@ class Port(NamedTuple):
     name: str
     dtype: str  # a NumPy name
     shape: tuple[int | str, ...]  # a string is a dynamic axis
+
+    @property
+    def smallest(self) -> tuple[int, ...]:
+        return tuple(1 if isinstance(axis, str) else axis for axis in self.shape)
+
+    def tensor(self, given: Input) -> NDArray[Any]:
+        """An array is never cast or reshaped. Bytes are read with each dynamic axis at 1."""
+        dtype = np.dtype(self.dtype)
+        size = math.prod(self.smallest) * dtype.itemsize
+        if isinstance(given, np.ndarray):
+            if given.dtype == dtype and agree(self.shape, given.shape):
+                return given
+            found = f"{given.dtype} {list(given.shape)}"
+        elif len(given) == size:
+            return np.frombuffer(given, dtype).reshape(self.smallest)
+        else:
+            found = f"{len(given)} bytes"
+        wanted = f"{dtype} {list(self.shape)} ({size} bytes)"
+        raise InvalidInput("INPUT_MISMATCH", f"{self.name!r} takes {wanted}, not {found}")
+
+
+def agree(first: Sequence[int | str], second: Sequence[int | str]) -> bool:
+    """Whether two shapes are the same but for their dynamic axes."""
+    return len(first) == len(second) and all(
+        a == b or isinstance(a, str) or isinstance(b, str)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 class Prepared(NamedTuple):

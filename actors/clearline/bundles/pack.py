@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -14,7 +15,7 @@ from typing import IO, NamedTuple
 
 from clearline.bundles import archive
 from clearline.bundles.contents import Front, find_manifest, front_at, not_found
-from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, SIGNATURE
+from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, MEMBER_PATH, SIGNATURE
 from clearline.errors import ModelError, UsageError
 from clearline.files import rename_no_replace, sha256_of, sync_directory
 
@@ -71,6 +72,9 @@ def read_draft(manifest: Path) -> Draft:
         names = {*_visible_files(directory), *_named_files(front)} - {MANIFEST, SIGNATURE}
     files = {name: directory / name for name in names if os.path.lexists(directory / name)}
     for name, path in files.items():
+        if front.name == MANIFEST and not re.match(MEMBER_PATH, name):
+            advice = "a path holds only A-Z, a-z, 0-9 and ._-/; rename the file or move it out"
+            raise ModelError("MANIFEST_INVALID", f"{name!r} cannot be declared: {advice}")
         if not path.is_file():
             raise ModelError("ARCHIVE_UNSAFE_MEMBER", f"{name!r} is not a file or a link to one")
         if path.stat().st_size > archive.MAX_MEMBER_BYTES:

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import msgspec
-
 from clearline.files import sha256_of, write_atomically
 from clearline.records import Record, from_json, to_json
 
@@ -72,5 +70,5 @@ def remember(path: Path, record: Record) -> None:
 def recall(path: Path, kind: type[T]) -> T | None:
     try:
         return from_json(path.read_bytes(), kind)
-    except (OSError, ValueError, msgspec.DecodeError):
+    except (OSError, ValueError):
         return None

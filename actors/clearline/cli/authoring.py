@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clearline.authoring.choices import Choices, Normalization, PresetName
-from clearline.cli.bundle import Bundle, Force, Output
-from clearline.cli.common import AsJson, print_json, print_table, progress_bar
+from clearline.cli.bundle import Bundle, Force, Output, report
+from clearline.cli.common import AsJson, progress_bar
 from clearline.errors import UsageError
 from clearline.records import to_json
 
@@ -59,20 +59,18 @@ def init(
         threshold=threshold,
     )
     manifest = draft_bundle(model, choices, output)
-    if as_json:
-        print_json(manifest)
-    else:
-        ports = (*manifest.inputs, *manifest.outputs)
-        names = getattr(manifest.params, "names", ())
-        rows = {
-            "family": manifest.family,
-            "graph": " -> ".join(f"{port.name} {list(port.shape)}" for port in ports),
-            "preprocess": to_json(manifest.preprocess).decode(),
-            "labels": f"{len(names)}: {', '.join(names[:6])}{', ...' * (len(names) > 6)}",
-            "batches": "yes" if manifest.dynamic_batch else "no",
-            "memory": f"{manifest.estimated_device_mib} MiB",
-        }
-        print_table(("field", "value"), rows.items())
+    ports = (*manifest.inputs, *manifest.outputs)
+    names = getattr(manifest.params, "names", ())
+    more = ", ..." if len(names) > 6 else ""
+    rows = [
+        ("family", manifest.family),
+        ("graph", " -> ".join(f"{port.name} {list(port.shape)}" for port in ports)),
+        ("preprocess", to_json(manifest.preprocess).decode()),
+        ("labels", f"{len(names)}: {', '.join(names[:6])}{more}"),
+        ("batches", "yes" if manifest.dynamic_batch else "no"),
+        ("memory", f"{manifest.estimated_device_mib} MiB"),
+    ]
+    report(manifest, as_json, rows)
     print(
         f"See its answers: clearline infer {shlex.quote(str(output))} IMAGES --annotate DIR\n"
         "Every decision is HOLD until you set decisionRules, in its manifest.json or on a route.",
@@ -109,21 +107,16 @@ def teach(
             force=force,
             track=track,
         )
-    if as_json:
-        print_json(taught)
-        return
+    images = f"{taught.learnt_from} learnt, {taught.held_out} held out, {taught.skipped} skipped"
     rows = [
         ("digest", taught.digest),
         ("size", "x".join(map(str, taught.size))),
-        (
-            "images",
-            f"{taught.learnt_from} learnt, {taught.held_out} held out, {taught.skipped} skipped",
-        ),
+        ("images", images),
         ("held-out scores", f"median {taught.median_score}, highest {taught.highest_score}"),
         ("threshold", taught.threshold),
         *(("would hold", name) for name in taught.would_hold),
     ]
-    print_table(("field", "value"), rows)
+    report(taught, as_json, rows)
 
 
 @app.command()
@@ -145,7 +138,7 @@ def optimize(
     from clearline.bundles.cache import open_bundle
 
     with _tracking() as track:
-        report = optimize(
+        made = optimize(
             open_bundle(bundle),
             images,
             "int8" if int8 else "fp16",
@@ -154,23 +147,18 @@ def optimize(
             force=force,
             track=track,
         )
-    if as_json:
-        print_json(report)
-        return
-    loss, speed = report.loss, report.speed
+    loss, speed = made.loss, made.speed
+    used = f"{made.calibrated_on} calibrated, {loss.images} held out, {made.skipped} skipped"
     rows = [
-        ("digest", report.digest),
-        (
-            "images",
-            f"{report.calibrated_on} calibrated, {loss.images} held out, {report.skipped} skipped",
-        ),
+        ("digest", made.digest),
+        ("images", used),
         ("decisions changed", f"{loss.decisions_changed}, of which {loss.newly_passing} now pass"),
         *(("changed", name) for name in loss.changed),
         ("score change", f"mean {loss.mean_score_change}, largest {loss.max_score_change}"),
         ("a run, exact", f"{speed.before_ms} ms on {speed.device}"),
         ("a run, lossy", f"{speed.after_ms} ms on {speed.device}"),
     ]
-    print_table(("field", "value"), rows)
+    report(made, as_json, rows)
 
 
 def _refuse_to_replace(output: Path, force: bool) -> None:

@@ -1,5 +1,6 @@
 """Commands that pack, sign, check and fetch bundles."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,7 +36,11 @@ CredentialsFile = Annotated[
 
 
 @app.command()
-def pack(directory: Path, output: Output, force: Force = False) -> None:
+def pack(
+    directory: Annotated[Path, typer.Argument(help="A bundle's directory.")],
+    output: Output,
+    force: Force = False,
+) -> None:
     """Pack a directory reproducibly, and print the digest."""
     from clearline.bundles.pack import pack
 
@@ -58,10 +63,7 @@ def keygen(
         "privateFile": private,
         "publicFile": public,
     }
-    if as_json:
-        print_json(made)
-    else:
-        print_table(("field", "value"), made.items())
+    report(made, as_json, made.items())
 
 
 @app.command()
@@ -96,23 +98,18 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Make every check that staging makes, without running the model."""
-    summary = _summarise(bundle, digest, keys, site, credentials)
-    if as_json:
-        print_json(_identity(summary))
-    else:
-        print_table(("field", "value"), _identity(summary).items())
+    identity = _identity(_summarise(bundle, digest, keys, site, credentials))
+    report(identity, as_json, identity.items())
 
 
 @app.command()
 def show(bundle: Bundle, credentials: CredentialsFile = None, as_json: AsJson = False) -> None:
     """Describe a bundle; --json adds its whole manifest."""
     summary = _summarise(bundle, None, None, None, credentials)
-    if as_json:
-        print_json(_identity(summary) | {"files": summary.files, "manifest": summary.manifest})
-        return
+    identity = _identity(summary)
     ports = [("input", port) for port in summary.inputs] + [("output", p) for p in summary.outputs]
     rows = [
-        *_identity(summary).items(),
+        *identity.items(),
         *((key, summary.manifest[key]) for key in ("keyId", "family") if key in summary.manifest),
         ("providers", ", ".join(summary.facts.providers_permitted)),
         ("memory", f"{summary.facts.estimated_mib} MiB"),
@@ -120,7 +117,7 @@ def show(bundle: Bundle, credentials: CredentialsFile = None, as_json: AsJson = 
         *((side, f"{port.name} {port.dtype} {list(port.shape)}") for side, port in ports),
         *(("file", f"{name} ({size:,} bytes)") for name, size in summary.files.items()),
     ]
-    print_table(("field", "value"), rows)
+    report(identity | {"files": summary.files, "manifest": summary.manifest}, as_json, rows)
 
 
 @app.command()
@@ -163,6 +160,13 @@ def install(
 
         path = found.install(listing, into, signing, progress, replace=force)
     print(path)
+
+
+def report(answer: object, as_json: bool, rows: Iterable[tuple[str, object]]) -> None:
+    if as_json:
+        print_json(answer)
+    else:
+        print_table(("field", "value"), rows)
 
 
 def _policy(site: Path | None, keys: list[Path] | None) -> "tuple[Signing, ModelSources]":

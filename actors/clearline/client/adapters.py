@@ -13,7 +13,6 @@ from clearline.bundles.bundle_json.adapter import (
     RESULT_TYPES,
     BundleJsonAdapter,
     as_pixels,
-    as_tensor,
     sampler_for,
 )
 from clearline.bundles.bundle_json.checks import MAX_PORT_MIB
@@ -106,7 +105,7 @@ class RegisteredAdapters:
         for name, port in self._manifest.inputs.items():
             adapt = self._inputs[port.adapter.type]
             buffer, transform, us = adapt(self._model, name, inputs[name], port.adapter.options)
-            feeds[name] = as_tensor(name, port, as_input(buffer))
+            feeds[name] = port.named(name).tensor(as_input(buffer))
             total_us += us
             if transform is not None:
                 transforms[name] = transform

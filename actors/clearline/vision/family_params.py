@@ -8,6 +8,8 @@ from clearline.records import Document
 from clearline.vision.limits import MAX_RESULT_ITEMS
 from clearline.vision.outputs import Direction, Family
 
+MAX_CLASSES = 1000
+
 Activation = Literal["none", "sigmoid", "softmax"]
 Count = Annotated[int, Meta(ge=1, le=MAX_RESULT_ITEMS)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -17,8 +19,8 @@ Strides = Annotated[tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1, m
 
 
 class _Labelled(Document, frozen=True, omit_defaults=True):
-    labels: Annotated[tuple[Label, ...], Meta(min_length=1, max_length=1000)] | None = None
-    num_classes: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    labels: Annotated[tuple[Label, ...], Meta(min_length=1, max_length=MAX_CLASSES)] | None = None
+    num_classes: Annotated[int, Meta(ge=1, le=MAX_CLASSES)] | None = None
     output_name: str | None = None
 
     def __post_init__(self) -> None:

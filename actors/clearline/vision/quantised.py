@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from clearline.errors import InvalidInput
+from clearline.errors import ModelError
 from clearline.records import Document, Record
 
 Layout = Literal["NHWC", "NCHW", "HWC", "CHW"]
@@ -92,8 +92,8 @@ class Sampler:
         crop_width = self.options.width or source_width - x
         crop_height = self.options.height or source_height - y
         if not (0 < crop_width <= source_width - x and 0 < crop_height <= source_height - y):
-            raise InvalidInput(
-                "INPUT_MISMATCH",
+            raise ModelError(  # the image is sound, so it must not be quarantined
+                "INPUT_SHAPE_MISMATCH",
                 f"the crop of {self.options.width}x{self.options.height} at ({x}, {y}) leaves "
                 f"the {source_width}x{source_height} image",
             )

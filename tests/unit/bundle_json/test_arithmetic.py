@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearline.errors import InvalidInput
+from clearline.errors import ModelError
 from clearline.vision import pico
 from clearline.vision.quantised import ImageOptions, Sampler, Transform
 
@@ -75,7 +75,7 @@ def test_sampling_and_quantisation_are_exact(seed, layout, color, resize, dtype)
 @pytest.mark.parametrize("crop", [{"x": 10}, {"y": 4, "height": 7}, {"width": 11}, {"y": 99}])
 def test_a_crop_that_leaves_the_image_is_an_error(crop):
     sampler = Sampler(ImageOptions("HWC", "RGB", "stretch", **crop), "uint8", (4, 4, 3), (0,))
-    with pytest.raises(InvalidInput, match="leaves the 10x10 image"):
+    with pytest.raises(ModelError, match="leaves the 10x10 image"):
         sampler(np.zeros((10, 10, 3), np.uint8))
 
 

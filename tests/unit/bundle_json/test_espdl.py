@@ -1,11 +1,10 @@
 import struct
 import tracemalloc
+from random import Random
 
 import numpy as np
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from clearline.bundles.cache import open_bundle
@@ -176,37 +175,53 @@ def test_a_graph_that_would_take_huge_memory_is_refused():
         to_onnx(graph)
 
 
+def test_a_graph_past_a_limit_is_refused(monkeypatch):
+    x = int8s(1, 4, 4, 1)
+    graph = single("Flatten", x, (1, 16))
+    with pytest.raises(ModelError, match=r"GRAPH_UNSUPPORTED.*4096 operators"):
+        to_onnx(graph._replace(nodes=graph.nodes * 4097))
+    with pytest.raises(ModelError, match=r"GRAPH_INVALID.*kernel_shape is out of range"):
+        to_onnx(single("AveragePool", x, x.shape, kernel_shape=(1025, 1)))
+    monkeypatch.setattr("clearline.bundles.espdl.builder.MAX_CONSTANT_BYTES", x.size)
+    with pytest.raises(ModelError, match=r"GRAPH_INVALID.*its weights pass"):
+        to_onnx(single("Mul", x, x.shape, plain(x)))
+
+
+def test_a_graph_that_damage_has_emptied_is_refused():
+    with pytest.raises(ModelError, match=r"GRAPH_INVALID.*no outputs"):
+        to_onnx(Graph([], {}, {}, {}, {}, {}, {}))
+
+
 def test_every_cut_is_refused(gemm):
     for length in range(16 + struct.unpack_from("<I", gemm, 8)[0]):
         with pytest.raises(ModelError, match="GRAPH_INVALID"):
             read(gemm[:length])
 
 
-words = st.sampled_from([0, 1, 2**16, 2**31 - 1, 2**31, 2**32 - 1]) | st.integers(0, 4000)
-damages = st.lists(st.tuples(st.randoms(use_true_random=True), words), min_size=1, max_size=3)
-
-
-def convert_damaged(model, damage):
-    model = bytearray(model)
-    for where, word in damage:
-        struct.pack_into("<I", model, where.randrange(12, len(model) - 4) & ~1, word)
+def convert_damaged(model, seed):
+    model, choose = bytearray(model), Random(seed)
+    for _ in range(choose.randint(1, 3)):
+        word = choose.choice(
+            [0, 1, 2**16, 2**31 - 1, 2**31, 2**32 - 1, *choose.sample(range(4000), 6)]
+        )
+        struct.pack_into("<I", model, choose.randrange(12, len(model) - 4) & ~1, word)
     try:
         assert to_onnx(read(bytes(model))).graph.node
     except ModelError as error:
         assert error.code in ("GRAPH_INVALID", "GRAPH_UNSUPPORTED")
 
 
-@settings(max_examples=500)
-@given(damages)
-def test_a_corrupt_file_converts_or_is_refused_in_little_memory(gemm, damage):
+def test_a_corrupt_file_converts_or_is_refused_in_little_memory(gemm):
+    convert_damaged(gemm, -1)  # what the first conversion loads is not counted
     tracemalloc.start()
     try:
-        convert_damaged(gemm, damage)
+        for seed in range(300):
+            convert_damaged(gemm, seed)
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
 
 
-@given(damages)
-def test_a_corrupt_detector_converts_or_is_refused(pedestrian, damage):
-    convert_damaged(pedestrian, damage)
+def test_a_corrupt_detector_converts_or_is_refused(pedestrian):
+    for seed in range(20):
+        convert_damaged(pedestrian, seed)

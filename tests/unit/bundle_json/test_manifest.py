@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -150,7 +151,7 @@ def test_tensor_and_raw_adapters_take_no_options():
     [
         (TEXT + " {}", "Extra data"),
         (TEXT + " " * 65_536, "larger than 65536"),
-        (TEXT.replace('"bins": 4', '"bins": 4, "bins": 4'), "duplicate key `bins`"),
+        (TEXT.replace('"bins": 4', '"bins": 4, "bins": 4'), "'bins' is given twice"),
         (TEXT.replace("person", "per\\u0000son"), "NUL"),
         (TEXT.replace("person", "\\ud800"), "surrogate"),
         (TEXT.replace('"person"', "[" * 30 + "]" * 30), "deeper than 32"),
@@ -178,14 +179,21 @@ def test_any_value_anywhere_is_accepted_or_refused_cleanly(path, value):
         assert error.code == "MANIFEST_INVALID"
 
 
-def test_labels_are_trimmed_whatever_saved_them():
-    assert read_labels(" thé \r\nb c".encode("utf-8-sig"), 2) == ["thé", "b c"]
+def test_labels_are_trimmed_whatever_saved_them(tmp_path):
+    (tmp_path / "labels").write_text(" thé \r\nb c", "utf-8-sig")
+    assert read_labels(tmp_path / "labels", 2) == ["thé", "b c"]
 
 
 @pytest.mark.parametrize("data", [b"a\n", b"a\nb\n\n", b"a\n \n", b"a\n\xff", b"a\n" + b"b" * 1024])
-def test_labels_must_be_one_short_line_for_each_class(data):
+def test_labels_must_be_one_short_line_for_each_class(tmp_path, data):
+    (tmp_path / "labels").write_bytes(data)
     with pytest.raises(ModelError, match=r"result\.options\.labels"):
-        read_labels(data, 2)
+        read_labels(tmp_path / "labels", 2)
+
+
+def test_an_endless_label_file_is_refused():
+    with pytest.raises(ModelError, match=r"MANIFEST_INVALID.*larger than 4 MiB"):
+        read_labels(Path("/dev/zero"), 2)
 
 
 @pytest.mark.parametrize(

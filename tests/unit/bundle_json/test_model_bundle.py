@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
+from clearline.bundles.bundle_json.checks import parse
 from clearline.bundles.cache import open_bundle
 from clearline.client import hosts
 from clearline.client.adapters import INPUT_ADAPTERS, RESULT_ADAPTERS, prepare_image
@@ -108,6 +109,16 @@ def test_rules_that_nothing_could_satisfy_are_refused(tmp_path):
     for bundle in colour_classifier(tmp_path / "colours"), adder(tmp_path / "adder"):
         with pytest.raises(ModelError, match="RULES_INVALID"):
             open_bundle(bundle).adapter.check_rules(purple)
+
+
+def test_no_rule_may_rest_on_a_softmax_over_one_class(tmp_path):
+    path = colour_classifier(tmp_path / "one", labels=b"good\n")
+    manifest = json.loads(path.read_text())
+    manifest["outputs"]["logits"]["shape"] = [1, 1]
+    manifest["result"]["options"]["top"] = 1
+    adapter = BundleJsonAdapter(parse(json.dumps(manifest).encode()), path.parent)
+    with pytest.raises(ModelError, match=r"RULES_INVALID.*one class"):
+        adapter.check_rules(rules(path="$.classes[0].score", op=">=", value=0.8))
 
 
 def test_prepare_image_takes_other_options(tmp_path):

@@ -74,6 +74,12 @@ def test_a_declared_path_that_leaves_the_directory_is_refused(cache, draft, pack
         cache.stage(entry(draft))
 
 
+def test_a_file_whose_name_a_manifest_cannot_hold_is_named(draft, tmp_path):
+    (draft / "lisez moi é.txt").touch()
+    with refused("MANIFEST_INVALID", "'lisez moi é.txt' cannot be declared"):
+        pack(draft, tmp_path / "a.tar")
+
+
 def test_a_key_written_twice_is_refused_rather_than_chosen(draft, tmp_path):
     manifest = draft / "manifest.json"
     manifest.write_text(manifest.read_text().replace("{", '{"version": "9",', 1))

@@ -5,7 +5,7 @@ import pytest
 
 from clearline.bundles.manifest.model import describe
 from clearline.bundles.manifest.schema import parse_manifest
-from clearline.errors import ModelError, UsageError
+from clearline.errors import InvalidInput, ModelError
 from clearline.records import to_json
 from clearline.vision.rules import judge
 from tests.support import graphs
@@ -133,7 +133,7 @@ def test_a_second_input_is_given_as_a_tensor(tmp_path):
     feeds, _ = model.adapter.prepare({"input": picture(), "gain": np.int32([3, 4]).tobytes()})
     assert feeds["gain"].tolist() == [[3, 4]]
     for wrong in ({"input": picture()}, {"input": picture(), "gain": b"123"}):
-        with pytest.raises(UsageError, match="INPUT_MISMATCH"):
+        with pytest.raises(InvalidInput, match="INPUT_MISMATCH"):
             model.adapter.prepare(wrong)
 
 
@@ -182,7 +182,9 @@ def test_normalized_goldens_compare_anomaly_scores(tmp_path):
         verify({"map": np.full((1, 1, 32, 32), 0.26)})
 
 
-@pytest.mark.parametrize("expected", [{}, [], {"logits": [[1], [1, 2]]}, {"logits": "x"}])
+@pytest.mark.parametrize(
+    "expected", [{}, [], {"logits": [[1], [1, 2]]}, {"logits": "x"}, {"logits": 10**400}]
+)
 def test_a_golden_that_proves_nothing_is_refused(tmp_path, expected):
     with pytest.raises(ModelError, match=r"MANIFEST_INVALID.*warmup\[0\]"):
         golden(tmp_path, graphs.colour_bundle, expected)

@@ -17,7 +17,7 @@ from clearline.bundles.bundle_json.schema import (
     require,
 )
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
-from clearline.errors import InvalidInput, ModelError
+from clearline.errors import ModelError
 from clearline.vision import pico
 from clearline.vision.decode import decode
 from clearline.vision.head import activate
@@ -69,7 +69,7 @@ class BundleJsonAdapter:
         self.max_result_items = 1
         if isinstance(self._result, ClassificationOptions):
             classes = manifest.outputs[self._result.tensor].shape[-1]
-            self._labels = read_labels((directory / self._result.labels).read_bytes(), classes)
+            self._labels = read_labels(directory / self._result.labels, classes)
             self.max_result_items = self._result.top
         elif isinstance(self._result, PicoOptions):
             self._labels = [self._result.label]
@@ -104,7 +104,7 @@ class BundleJsonAdapter:
             if name in self._samplers:
                 feeds[name], transforms[name] = self._samplers[name](as_pixels(inputs[name]))
             else:
-                feeds[name] = as_tensor(name, port, inputs[name])
+                feeds[name] = port.named(name).tensor(inputs[name])
         return Prepared(feeds, transforms)
 
     def interpret(self, tensors: Tensors, transforms: Mapping[str, Any]) -> Reading:
@@ -122,6 +122,8 @@ class BundleJsonAdapter:
         result, labels = self._result, self._labels
         if isinstance(result, ClassificationOptions):
             raw = result.activation == "identity"
+            if len(labels) == 1 and not raw:
+                raise ModelError("RULES_INVALID", "a softmax over one class is 1 for every image")
             said = Vocabulary("classification", labels, result.top == len(labels), result.top, raw)
         elif isinstance(result, PicoOptions):
             said = Vocabulary("detection", labels)
@@ -190,20 +192,6 @@ def as_pixels(image: Input) -> NDArray[np.uint8]:
         return decode(image).rgb8()
     ready = image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size
     return image if ready else Picture.of(image).rgb8()
-
-
-def as_tensor(name: str, port: TensorPort, value: Input) -> NDArray[Any]:
-    """Nothing is cast or reshaped: an array must be what the port takes."""
-    if isinstance(value, np.ndarray):
-        if value.dtype == np.dtype(port.dtype) and value.shape == port.shape:
-            return value
-        given = f"{value.dtype} {list(value.shape)}"
-    elif len(value) == port.size:
-        return np.frombuffer(value, port.dtype).reshape(port.shape)
-    else:
-        given = f"{len(value)} bytes"
-    wanted = f"{port.dtype} {list(port.shape)} ({port.size} bytes)"
-    raise InvalidInput("INPUT_MISMATCH", f"{name!r} takes {wanted}, not {given}")
 
 
 def _as_box(corners: list[int], transform: Transform) -> Box:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from clearline.bundles.bundle_json.schema import (
     BundleJson,
@@ -15,9 +16,11 @@ from clearline.bundles.bundle_json.schema import (
     refuse,
     require,
 )
+from clearline.bundles.contents import read_small
 from clearline.vision.quantised import ImageOptions
 
 ESPDL_VERSION = "3.3.13"
+MAX_LABELS_BYTES = 4 << 20
 MAX_PORT_MIB = {"espdl": 4, "onnxruntime": 256}
 
 ResultOptions = NoOptions | ClassificationOptions | PicoOptions
@@ -84,8 +87,9 @@ def result_options(manifest: BundleJson) -> ResultOptions | None:
     return None
 
 
-def read_labels(data: bytes, count: int) -> list[str]:
+def read_labels(path: Path, count: int) -> list[str]:
     field = "result.options.labels"
+    data = read_small(path, MAX_LABELS_BYTES, "MANIFEST_INVALID")
     try:
         lines = data.decode("utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeDecodeError:

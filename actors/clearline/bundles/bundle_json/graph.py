@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from clearline.bundles.bundle_json.schema import BundleJson, TensorPort, require
 from clearline.bundles.espdl import reader
 from clearline.bundles.espdl.convert import to_onnx
+from clearline.bundles.graph_check import parse_graph
 from clearline.errors import ModelError
 from clearline.files import write_atomically
 
@@ -32,12 +32,12 @@ def convert_espdl(manifest: BundleJson, source: Path, target: Path, vector: Path
 
 def check_onnx(manifest: BundleJson, path: Path) -> None:
     """An ONNX graph has no exponents, and a dynamic axis may be declared at any size."""
+    graph = parse_graph(path).graph
+    weights = {tensor.name for tensor in graph.initializer}
     try:
-        graph = onnx.ModelProto.FromString(path.read_bytes()).graph
-        weights = {tensor.name for tensor in graph.initializer}
         inputs = _ports([one for one in graph.input if one.name not in weights], manifest.inputs)
         outputs = _ports(graph.output, manifest.outputs)
-    except (DecodeError, KeyError):
+    except KeyError:
         raise ModelError("GRAPH_INVALID", f"{path.name} is not an ONNX model of tensors") from None
     _compare("inputs", manifest.inputs, inputs)
     _compare("outputs", manifest.outputs, outputs)

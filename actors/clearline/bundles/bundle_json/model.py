@@ -9,10 +9,10 @@ import numpy as np
 
 from clearline.bundles.bundle_json.adapter import BundleJsonAdapter
 from clearline.bundles.bundle_json.checks import parse
-from clearline.bundles.bundle_json.schema import BundleJson, TensorPort
+from clearline.bundles.bundle_json.schema import BundleJson
 from clearline.bundles.facts import CPU, CUDA, ModelFacts
 from clearline.bundles.layout import BUNDLE_JSON, derived_directory
-from clearline.bundles.model import Golden, Model, Port, Tensors
+from clearline.bundles.model import Golden, Model, Tensors
 from clearline.errors import ModelError
 from clearline.files import write_atomically
 from clearline.records import Record, from_json, to_json
@@ -56,8 +56,8 @@ def describe(directory: Path, digest: str) -> Model:
         facts=_facts(manifest, digest, checked, adapter.image_input),
         directory=directory,
         graph=graph,
-        inputs=tuple(_port(*named) for named in manifest.inputs.items()),
-        outputs=tuple(_port(*named) for named in manifest.outputs.items()),
+        inputs=tuple(port.named(name) for name, port in manifest.inputs.items()),
+        outputs=tuple(port.named(name) for name, port in manifest.outputs.items()),
         dynamic_batch=False,
         max_result_items=adapter.max_result_items,
         adapter=adapter,
@@ -82,10 +82,6 @@ def _facts(manifest: BundleJson, digest: str, checked: _Checked, image: str | No
         image_input=image,
         warmup_samples=int(checked.has_vector),
     )
-
-
-def _port(name: str, port: TensorPort) -> Port:
-    return Port(name, port.dtype, port.shape)
 
 
 def _embedded_vector(manifest: BundleJson, path: Path) -> list[Golden]:

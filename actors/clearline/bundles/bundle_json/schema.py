@@ -2,20 +2,23 @@
 
 import json
 import math
-from collections import Counter
+import re
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import UNSET, Meta, UnsetType
 
+from clearline.bundles.model import Port
 from clearline.errors import ModelError
-from clearline.records import Document, Positive, Sha256, cause_and_place
+from clearline.records import Document, Positive, Sha256, cause_and_place, without_repeats
 
 T = TypeVar("T")
 
 MAX_BYTES = 65_536
 MAX_DEPTH = 32
+
+_TOO_DEEP = f"nesting is deeper than {MAX_DEPTH}"
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,100}\Z")]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -54,6 +57,9 @@ class TensorPort(Document, frozen=True):
     def size(self) -> int:
         """In bytes."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def named(self, name: str) -> Port:
+        return Port(name, self.dtype, self.shape)
 
 
 class InputPort(TensorPort, frozen=True):
@@ -123,12 +129,13 @@ def read_structure(data: bytes) -> BundleJson:
     """The manifest with every key and type right. What the values mean is checked elsewhere."""
     require(len(data) <= MAX_BYTES, "", f"is larger than {MAX_BYTES} bytes")
     try:
-        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=tuple)
+        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
     except RecursionError:
-        refuse("", f"nesting is deeper than {MAX_DEPTH}")
+        refuse("", _TOO_DEEP)
     except ValueError as error:
-        refuse("", f"is not JSON: {error}")
-    keys = convert(_plain(document, "", 1), dict[str, Any], "")
+        refuse("", f"is not sound JSON: {error}")
+    _check_values(document, "", 1)
+    keys = convert(document, dict[str, Any], "")
     # msgspec does not say which key of a mapping is wrong, so those are tried singly first.
     sections: dict[str, Any] = {"inputs": InputPort, "outputs": TensorPort, "assets": Sha256}
     for section, kind in sections.items():
@@ -137,18 +144,17 @@ def read_structure(data: bytes) -> BundleJson:
     return convert(keys, BundleJson, "")
 
 
-def _plain(value: object, field: str, depth: int) -> object:
-    """Objects arrive as tuples of pairs, so that a repeated key is still there to be refused."""
-    if isinstance(value, str):
-        forbidden = any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
-        require(not forbidden, field, f"{value!r} holds a NUL or half a surrogate pair")
-    if isinstance(value, float):
-        require(math.isfinite(value), field, "must be finite")
-    if not isinstance(value, list | tuple):
-        return value
-    require(depth <= MAX_DEPTH, field, f"nesting is deeper than {MAX_DEPTH}")
-    if isinstance(value, list):
-        return [_plain(item, f"{field}[{index}]", depth + 1) for index, item in enumerate(value)]
-    for key, count in Counter(_plain(key, field, depth) for key, _ in value).items():
-        require(count == 1, field, f"duplicate key `{key}`")
-    return {key: _plain(item, f"{field}.{key}".removeprefix("."), depth + 1) for key, item in value}
+def _check_values(value: object, field: str, depth: int) -> None:
+    require(not isinstance(value, dict | list) or depth <= MAX_DEPTH, field, _TOO_DEEP)
+    match value:
+        case str() if re.search("[\0\ud800-\udfff]", value):
+            refuse(field, f"{value!r} holds a NUL or half a surrogate pair")
+        case float():
+            require(math.isfinite(value), field, "must be finite")
+        case list():
+            for index, item in enumerate(value):
+                _check_values(item, f"{field}[{index}]", depth + 1)
+        case dict():
+            for key, item in value.items():
+                _check_values(key, field, depth)
+                _check_values(item, f"{field}.{key}".removeprefix("."), depth + 1)

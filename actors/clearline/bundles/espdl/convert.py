@@ -15,6 +15,8 @@ _NONSENSE = (LookupError, ValueError, TypeError, ArithmeticError)
 def to_onnx(graph: Graph) -> onnx.ModelProto:
     """Raises `ModelError` with GRAPH_UNSUPPORTED or GRAPH_INVALID."""
     _refuse_unsupported(graph)
+    if not graph.outputs:
+        raise corrupt("it has no outputs")
     builder = Builder()
     values = {
         name: Value(builder.input(name, port), only_exponent(port.exponents), len(port.shape))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from clearline.bundles.manifest.ports import Ports, tensor_for
+from clearline.bundles.manifest.ports import Ports
 from clearline.bundles.manifest.schema import Manifest
 from clearline.bundles.model import Input, Prepared, Reading, Tensors
-from clearline.errors import ModelError, UsageError
+from clearline.errors import InvalidInput, ModelError
 from clearline.vision.anomaly import AnomalyHead
 from clearline.vision.classification import ClassificationHead
 from clearline.vision.detection import DETECTION_HEADS
@@ -36,19 +36,19 @@ class ManifestAdapter:
         self.preprocessor = Preprocessor(manifest.preprocess)
         self._item_shapes = lru_cache(maxsize=64)(self.ports.item_shapes)
 
-    def prepare(self, inputs: Mapping[str, Input]) -> Prepared:
+    def prepare(self, inputs: Mapping[str, Input], *, as_pixels: bool = False) -> Prepared:
         ports, image = self.ports, self.ports.image.name
         if inputs.keys() != ports.inputs.keys():
             message = f"the model takes the inputs {list(ports.inputs)}, not {list(inputs)}"
-            raise UsageError("INPUT_MISMATCH", message)
+            raise InvalidInput("INPUT_MISMATCH", message)
         picture = self.preprocessor.picture(inputs[image])
         ports.check_source(picture.size)
-        tensor, placement = self.preprocessor.tensor(picture)
+        tensor, placement = self.preprocessor.tensor(picture, as_pixels=as_pixels)
         feeds = {image: tensor[None] if ports.batched else tensor}
         for name, given in inputs.items():
             if name != image:
                 port = ports.inputs[name]
-                feeds[name] = tensor_for(port._replace(shape=ports.for_one_item(port)), given)
+                feeds[name] = port._replace(shape=ports.for_one_item(port)).tensor(given)
         return Prepared(feeds, {image: placement})
 
     def interpret(self, tensors: Tensors, transforms: Mapping[str, Any]) -> Reading:

@@ -1,6 +1,6 @@
 """A manifest's warmup samples: recorded answers that a session must reproduce."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from clearline.bundles.contents import read_small
 from clearline.bundles.manifest.adapter import ManifestAdapter
-from clearline.bundles.manifest.ports import smallest, tensor_for
 from clearline.bundles.manifest.schema import Manifest, Tolerances, WarmupSample, invalid
 from clearline.bundles.model import Golden, Port, Tensors
-from clearline.errors import ModelError, UsageError
+from clearline.errors import InvalidInput, ModelError
 from clearline.records import from_saved_json, to_json
 from clearline.vision.outputs import Box, ClassScore, Detection, Outputs
 from clearline.vision.placement import place
@@ -27,15 +27,15 @@ def load_goldens(directory: Path, manifest: Manifest, adapter: ManifestAdapter) 
     goldens = []
     for index, sample in enumerate(manifest.warmup):
         try:
-            feeds = _feeds(directory, sample, manifest)
+            feeds = _feeds(directory, sample, adapter.ports.inputs)
             expected = _expected(directory, sample)
             if sample.compare == "tensors":
                 difference = _tensor_comparison(expected, manifest.tolerances)
             else:
                 difference = _reading_comparison(expected, manifest, adapter, feeds)
-        except UsageError as error:
+        except InvalidInput as error:
             raise invalid(f"`warmup[{index}].input`: {error.message}") from error
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise invalid(f"`warmup[{index}].expected` is malformed: {error}") from error
         goldens.append(Golden(feeds, partial(_verify, sample, difference)))
     return goldens
@@ -47,21 +47,16 @@ def _verify(sample: WarmupSample, difference: Difference, tensors: Tensors) -> N
 
 
 def _read(directory: Path, path: str) -> bytes:
-    if (directory / path).stat().st_size > MAX_SAMPLE_BYTES:
-        raise invalid(f"warmup file {path} is larger than {MAX_SAMPLE_BYTES:,} bytes")
-    return (directory / path).read_bytes()
+    return read_small(directory / path, MAX_SAMPLE_BYTES, "MANIFEST_INVALID")
 
 
-def _feeds(directory: Path, sample: WarmupSample, manifest: Manifest) -> Tensors:
+def _feeds(directory: Path, sample: WarmupSample, inputs: Mapping[str, Port]) -> Tensors:
     """The sample's tensor, and zeros for any other input."""
-    feeds = {}
-    for spec in manifest.inputs:
-        if spec.name == (sample.input_name or manifest.inputs[0].name):
-            port = Port(spec.name, sample.dtype or spec.dtype, sample.shape or spec.shape)
-            feeds[spec.name] = tensor_for(port, _read(directory, sample.input))
-        else:
-            feeds[spec.name] = np.zeros(smallest(spec.shape), spec.dtype)
-    return feeds
+    name, dtype, shape = inputs[sample.input_name or next(iter(inputs))]
+    given = Port(name, sample.dtype or dtype, sample.shape or shape)
+    others = [port for port in inputs.values() if port.name != name]
+    zeros = {port.name: np.zeros(port.smallest, port.dtype) for port in others}
+    return {name: given.tensor(_read(directory, sample.input)), **zeros}
 
 
 def _expected(directory: Path, sample: WarmupSample) -> dict[str, Any]:

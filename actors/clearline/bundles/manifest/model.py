@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from clearline.bundles.facts import ModelFacts
+from clearline.bundles.layout import MANIFEST
 from clearline.bundles.manifest.adapter import ManifestAdapter
 from clearline.bundles.manifest.goldens import load_goldens
 from clearline.bundles.manifest.schema import Manifest, invalid, parse_manifest
@@ -15,7 +16,7 @@ from clearline.vision.family_params import DetectionParams
 
 def describe(directory: Path, digest: str) -> Model:
     """Raises MANIFEST_INVALID or RULES_INVALID if the manifest's parts do not agree."""
-    data = (directory / "manifest.json").read_bytes()
+    data = (directory / MANIFEST).read_bytes()
     manifest = parse_manifest(data)
     _check_strides(manifest)
     _check_warmup(manifest)

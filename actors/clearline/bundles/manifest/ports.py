@@ -1,14 +1,11 @@
 """A manifest's inputs and outputs, held against its preprocessing, its head and real tensors."""
 
-import math
 from typing import cast
 
-import numpy as np
-
 from clearline.bundles.manifest.schema import Manifest, TensorSpecs, invalid
-from clearline.bundles.model import Input, Port
-from clearline.errors import ModelError, UsageError
-from clearline.vision.head import Array, Head, Shape, fit
+from clearline.bundles.model import Port, agree
+from clearline.errors import ModelError
+from clearline.vision.head import Head, Shape, fit
 from clearline.vision.picture import Size
 
 RealShape = tuple[int, ...]
@@ -34,7 +31,7 @@ class Ports:
         return (1, *rest) if self.batched and first == self.image.shape[0] else port.shape
 
     def check_source(self, size: Size) -> None:
-        if self._preprocess.resize.mode == "none" and not _agree(self.size, size):
+        if self._preprocess.resize.mode == "none" and not agree(self.size, size):
             wanted, given = ("x".join(map(str, pair)) for pair in (self.size, size))
             message = f"the model does not resize and takes {wanted}, but the image is {given}"
             raise ModelError("INPUT_SHAPE_MISMATCH", message)
@@ -46,7 +43,7 @@ class Ports:
         expected = self._head.expects(canvas).values()
         for name, shape, wanted in zip(self.read, shapes, expected, strict=True):
             declared = self.for_one_item(self.outputs[name])
-            if not _agree(declared, shape or (1,)):
+            if not agree(declared, shape or (1,)):
                 raise _mismatch(name, shape, f"the manifest declares {_show(declared)}")
             item = fit(shape, wanted, lengths)
             if item is None or 0 in (lengths.get("height"), lengths.get("width")):
@@ -62,7 +59,7 @@ class Ports:
             raise invalid(f"input {name!r} is {dtype}, but `preprocess.dtype` is {settings.dtype}")
         width, height = settings.resize.canvas or ("width", "height")
         made = (3, height, width) if settings.layout == "NCHW" else (height, width, 3)
-        if not _agree(shape[-3:], made):
+        if not agree(shape[-3:], made):
             raise invalid(
                 f"input {name!r} is {_show(shape)}, but `preprocess.layout` and"
                 f" `preprocess.resize` give {_show(made)}"
@@ -92,32 +89,6 @@ class Ports:
         """None if it varies with the image."""
         width, height = self.size
         return (width, height) if isinstance(width, int) and isinstance(height, int) else None
-
-
-def tensor_for(port: Port, given: Input) -> Array:
-    """An array for the port, from an array or from little-endian bytes (dynamic axes are 1)."""
-    dtype, shape = np.dtype(port.dtype), smallest(port.shape)
-    if isinstance(given, np.ndarray):
-        if given.dtype == dtype and _agree(port.shape, given.shape):
-            return given
-        found = f"{given.dtype} {_show(given.shape)}"
-    elif len(given) == math.prod(shape) * dtype.itemsize:
-        return np.frombuffer(given, dtype.newbyteorder("<")).reshape(shape)
-    else:
-        found = f"{len(given):,} bytes"
-    message = f"input {port.name!r} takes {dtype} {_show(port.shape)}, not {found}"
-    raise UsageError("INPUT_MISMATCH", message)
-
-
-def smallest(shape: Shape) -> RealShape:
-    return tuple(1 if isinstance(axis, str) else axis for axis in shape)
-
-
-def _agree(first: Shape, second: Shape) -> bool:
-    return len(first) == len(second) and all(
-        a == b or isinstance(a, str) or isinstance(b, str)
-        for a, b in zip(first, second, strict=True)
-    )
 
 
 def _by_name(specs: TensorSpecs) -> dict[str, Port]:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from clearline.bundles.facts import Provider, ProviderPolicy
-from clearline.bundles.layout import MAX_MANIFEST_BYTES
+from clearline.bundles.layout import MEMBER_PATH
 from clearline.errors import ModelError
 from clearline.records import Document, Positive, Sha256, cause_and_place, from_saved_json
 from clearline.vision.family_params import PARAMS, Count, FamilyParams, Fraction, Natural
@@ -19,11 +19,10 @@ _MOST_CAUSE_CHARACTERS = 2000  # a cause may quote the manifest
 
 _ID = r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z"
 _IDENTIFIER = r"^[A-Za-z_][A-Za-z0-9_]*\Z"
-_PATH = r"^(?!/)(?!(.*/)?\.\.(/|\Z))[A-Za-z0-9._/-]+\Z"
 _RFC_3339 = r"^\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:\d\d(\.\d+)?([Zz]|[+-]\d\d:\d\d)\Z"
 
 Id = Annotated[str, Meta(pattern=_ID, max_length=128)]
-MemberPath = Annotated[str, Meta(pattern=_PATH, max_length=512)]
+MemberPath = Annotated[str, Meta(pattern=MEMBER_PATH, max_length=512)]
 Dtype = Literal["float32", "float16", "uint8", "int8", "int32", "int64", "bool"]
 Axis = Positive | Annotated[str, Meta(pattern=_IDENTIFIER, max_length=32)]
 GpuClass = Annotated[str, Meta(pattern=_ID, max_length=64)]
@@ -128,8 +127,6 @@ class Manifest(Document, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def parse_manifest(data: bytes) -> Manifest:
-    if len(data) > MAX_MANIFEST_BYTES:
-        raise invalid(f"it has {len(data):,} bytes; the limit is {MAX_MANIFEST_BYTES:,}")
     try:
         manifest = from_saved_json(data, Manifest)
         validate_rules(manifest.decision_rules)
