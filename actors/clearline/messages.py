@@ -1,7 +1,6 @@
 """What the actors say to each other. Paths below a root are bytes, as the filesystem has them."""
 
 import pickle
-from collections.abc import Awaitable
 from pathlib import Path
 
 from msgspec.structs import astuple
@@ -51,12 +50,6 @@ class Claim(Record, frozen=True):
 class Trigger(Record, frozen=True):
     image: bytes | Claim
     correlation_id: str | None = None
-
-
-class Parcel(Record, frozen=True):
-    """A trigger whose image is in Ray's object store, so that it need not cross the scheduler."""
-
-    image: Awaitable[bytes]
 
 
 class Assignment(Record, frozen=True):

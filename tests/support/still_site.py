@@ -158,6 +158,9 @@ class StillSite(SiteFolder):
     async def start_source(self, source, node, discovery):
         return StandIn(self.source)
 
+    async def start_streams(self, node, cache):
+        return StandIn(SimpleNamespace(up=False))
+
     def _config(self, routes, keys):
         return load_site(self.configure(routes, **keys).file)
 

@@ -72,6 +72,11 @@ def listed(values: Iterable[int | str]) -> str:
     return to_json(list(values)).decode()
 
 
+def as_text(given: str) -> str:
+    """SQLite refuses an argument that was not UTF-8. Like this it merely matches nothing."""
+    return given.encode(errors="backslashreplace").decode()
+
+
 def position_of(cursor: str | None) -> int:
     """A cursor is opaque to users, and a row's id or a place in a list to us."""
     if cursor and not re.fullmatch("[0-9]{1,18}", cursor):

@@ -7,7 +7,7 @@ from functools import cached_property
 import msgspec
 
 from clearline.bundles.facts import ModelFacts
-from clearline.ledger.database import Database
+from clearline.ledger.database import Database, as_text
 from clearline.records import from_json, to_json
 from clearline.site.config import Route
 from clearline.views import ModelName
@@ -62,4 +62,4 @@ class Generations:
 
     def numbers(self, route: str | None = None) -> list[int]:
         query = "SELECT id FROM generations WHERE ?1 IS NULL OR route = ?1"
-        return [number for (number,) in self._db.execute(query, (route,))]
+        return [number for (number,) in self._db.execute(query, (route and as_text(route),))]

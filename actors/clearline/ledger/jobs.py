@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from clearline.errors import ClearlineError
-from clearline.ledger.database import LISTED, Database, listed
+from clearline.ledger.database import LISTED, Database, as_text, listed
 from clearline.results import ResultSource
 from clearline.states import LEFT_BY_FAULT, UNFINISHED, State
 
@@ -46,7 +46,7 @@ def select(db: Database, clauses: str, *parameters: object) -> list[Job]:
 
 
 def named(db: Database, inference_id: str) -> Job | None:
-    return next(iter(select(db, "WHERE inference_id = ?", inference_id)), None)
+    return next(iter(select(db, "WHERE inference_id = ?", as_text(inference_id))), None)
 
 
 def required(db: Database, inference_id: str) -> Job:

@@ -58,10 +58,9 @@ def confirm(db: Database, confirmed: Sequence[int]) -> None:
 def count_attempt(
     db: Database, attempted: Sequence[int], most: int, error: str, now: int
 ) -> list[Job]:
-    """The jobs for which it was the last."""
-    update = (
-        f"UPDATE outbox SET attempts = attempts + 1 WHERE job IN {LISTED} RETURNING job, attempts"
-    )
+    """Gives the jobs for which it was the last."""
+    update = f"""UPDATE outbox SET attempts = attempts + 1 WHERE job IN {LISTED}
+        AND (SELECT state FROM jobs WHERE id = job) = 'PUBLISH_PENDING' RETURNING job, attempts"""
     spent = [job for job, attempts in db.execute(update, (listed(attempted),)) if attempts >= most]
     for job in spent:
         update = "UPDATE jobs SET state = 'PUBLISH_EXHAUSTED', last_error = ? WHERE id = ?"

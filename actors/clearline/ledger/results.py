@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from clearline.ledger import jobs
-from clearline.ledger.database import LISTED, Database, listed
+from clearline.ledger.database import LISTED, Database, as_text, listed
 from clearline.ledger.generations import Generation, Generations
 from clearline.ledger.jobs import Job
 from clearline.names import current_name, shown
@@ -123,7 +123,7 @@ def conditions(generations: Generations, wanted: ResultFilter) -> tuple[str, lis
     tests = {
         f"results.generation IN {LISTED}": numbers,
         "outcome = ?": wanted.outcome,
-        "capture_id = ?": wanted.capture,
+        "capture_id = ?": wanted.capture and as_text(wanted.capture),
         "at_ms >= ?": wanted.since_ms,
     }
     given = {test: value for test, value in tests.items() if value is not None}

@@ -29,6 +29,18 @@ NODES = [Node("n", "host", frozenset(), cpus=2, gpus=0, is_home=True)]
 CELL = "host/cpu-0"
 
 
+def loaded(digest):
+    return Loaded(
+        digest=digest,
+        providers=("CPUExecutionProvider",),
+        runtime_version="1",
+        load_ms=1,
+        first_load=False,
+        steady_mib=1,
+        peak_mib=1,
+    )
+
+
 class Actor:
     """An executor as the scheduler sees it through Ray."""
 
@@ -103,15 +115,7 @@ class Bench:
     def send(self, *numbers):
         batch, token = jobs.numbered(self.db, numbers), next(self._numbers)
         edges.claim(self.db, batch, token)
-        session = Loaded(
-            digest=self.generation.facts.digest,
-            providers=("CPUExecutionProvider",),
-            runtime_version="1",
-            load_ms=1,
-            first_load=False,
-            steady_mib=1,
-            peak_mib=1,
-        )
+        session = loaded(self.generation.facts.digest)
         return Flight(token, batch, self.context.now_ms(), session, 0, None)
 
     async def land(self, flight, *outcomes):

@@ -7,6 +7,7 @@ import pytest
 from clearline.errors import ClearlineError
 from clearline.ledger import jobs, outbox
 from clearline.ledger.results import ResultFilter
+from clearline.scheduler.clients.holds import Held
 from clearline.scheduler.routing.catalog import Listing
 from clearline.site.config import ModelEntry
 from clearline.states import State
@@ -45,6 +46,37 @@ async def test_a_name_that_is_not_one_models_is_refused_by_every_verb(tmp_path, 
             await site.verbs.load_model(name)
         with pytest.raises(ClearlineError, match=why):
             await site.verbs.replay(ResultFilter("line"), name, 0)
+
+
+@pytest.mark.parametrize("name", ["\udcff", "a\0b", "x" * 10**6], ids=["Latin-1", "NUL", "long"])
+@in_a_loop
+async def test_a_name_that_nothing_could_have_is_simply_not_found(tmp_path, name):
+    async with still_site(tmp_path) as site:
+        for verb in (site.verbs.explain, site.verbs.get_queue):
+            with pytest.raises(ClearlineError, match="NOT_FOUND"):
+                verb(name)
+        assert not site.verbs.results(ResultFilter(name, capture=name), 0, 10).results
+
+
+@pytest.mark.parametrize(("limit", "interval_ms"), [(-1, 0), (2**32, 0), (0, 60_001), (0, 0.5)])
+@in_a_loop
+async def test_a_pipelines_settings_are_checked_before_anything_loads(tmp_path, limit, interval_ms):
+    async with still_site(tmp_path) as site:
+        with pytest.raises(ClearlineError, match="BAD_ARGS"):
+            await site.verbs.start_pipeline("/no/bundle", __file__, limit, interval_ms)
+
+
+@in_a_loop
+async def test_a_site_keeps_64_pipelines_and_has_room_again_when_one_is_destroyed(tmp_path):
+    async with still_site(tmp_path) as site:
+        pipelines, held = site.scheduler.pipelines, Held(1, "/bundle", facts())
+        for _ in range(64):
+            await pipelines.start(held, __file__, 0, 0)
+        with pytest.raises(ClearlineError, match=r"TOO_MANY_PIPELINES.*64"):
+            await site.verbs.start_pipeline("/no/bundle", __file__, 0, 0)
+
+        await site.verbs.destroy_pipeline(7)
+        assert (await pipelines.start(held, __file__, 0, 0)).id == 65
 
 
 @in_a_loop
@@ -95,11 +127,12 @@ async def test_the_overview_shows_a_model_that_is_still_loading(tmp_path):
 
 
 @in_a_loop
-async def test_a_confirmation_after_the_last_attempt_leaves_the_result_for_a_retry(tmp_path):
+async def test_news_of_a_result_that_was_given_up_leaves_it_for_a_retry(tmp_path):
     async with still_site(tmp_path, publish={"maxAttempts": 1}) as site:
         site.enqueue(state="PUBLISH_PENDING")
         site.db.execute("INSERT INTO outbox VALUES (1, 0, 0, 'topic', x'00')")
-        await site.verbs.count_attempt([1], "no acknowledgement")
+        for _ in range(2):
+            await site.verbs.count_attempt([1], "no acknowledgement")
         await site.verbs.confirm([1])
         await site.verbs.retry_publication()
         assert [each.job for each in outbox.pending(site.db, 10)] == [1]
