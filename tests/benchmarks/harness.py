@@ -29,7 +29,8 @@ class Bench(SiteFolder):
         routes = routes or [spool_route(name, f"m{n}") for n, name in enumerate(self.routes)]
         if workload.shape.resident:
             keys["scheduler"] = {"maxResidentModels": workload.shape.resident}
-        self.configure(routes, models, runtime={"allowCpuOnly": not workload.gpu}, **keys)
+        runtime = {"allowCpuOnly": not workload.gpu} | keys.pop("runtime", {})
+        self.configure(routes, models, runtime=runtime, **keys)
         return timed(self.start)
 
     def prepare(self, images, tag):

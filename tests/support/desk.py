@@ -12,7 +12,6 @@ from clearline.messages import Assignment, Known, Settle
 from clearline.records import to_json
 from clearline.results import Failure, Result, ResultModel, Timings
 from clearline.scheduler.jobs.settlement import Report, due_orders, record
-from clearline.site.config import Discovery
 from clearline.site.loading import load_site
 from clearline.sources.spool_worker import SpoolWorker
 from clearline.sources.trigger_worker import TriggerWorker
@@ -25,7 +24,10 @@ EVIDENCE = ".inference.json"
 class Desk:
     """Stands in for the scheduler and the cell. The source and the ledger are the real ones."""
 
-    def __init__(self, directory, mode="marker", source=None, completion=None, **keys):
+    def __init__(
+        self, directory, mode="marker", source=None, completion=None, discovery=None, **keys
+    ):
+        self._discovery = discovery or {}
         self.directory = directory
         self.spool, self.done, self.failed = (directory / n for n in ("spool", "done", "failed"))
         self.spool.mkdir(parents=True, exist_ok=True)
@@ -51,10 +53,13 @@ class Desk:
         site = {
             "bus": {"url": "mqtt://127.0.0.1:1"},
             "models": [{"id": "model", "uri": "model"}],
+            "discovery": self._discovery,
             "routes": [self._route],
         }
         file.write_text(json.dumps(site))
-        self.generation = Generations(self.db).add(load_site(file).routes[0], _facts(model))
+        loaded = load_site(file)
+        self.discovery = loaded.discovery
+        self.generation = Generations(self.db).add(loaded.routes[0], _facts(model))
         self.route = self.generation.route
 
     def restart(self):
@@ -62,7 +67,8 @@ class Desk:
         inode = self.worker and self.worker.root.inode
         self.close()
         kind = SpoolWorker if self.route.readiness else TriggerWorker
-        self.worker = kind(Assignment(self.route, True, inode), Discovery(), self, lambda: self.now)
+        assignment = Assignment(self.route, True, inode)
+        self.worker = kind(assignment, self.discovery, self, lambda: self.now)
         if self.route.readiness:
             self.worker.recall()
 

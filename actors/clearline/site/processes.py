@@ -12,6 +12,7 @@ QUIET_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray then seeks no public route
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",  # it would report that they are off
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy process on the machine starves the actors
 }
 
 _PR_SET_PDEATHSIG = 1

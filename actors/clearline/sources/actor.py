@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ray.exceptions import RayError
 
-from clearline.errors import ClearlineError, InvalidInput
+from clearline.errors import ClearlineError
 from clearline.messages import (
     Admission,
     Admit,
@@ -18,7 +18,6 @@ from clearline.messages import (
     Claim,
     FileWork,
     Known,
-    Parcel,
     Refusal,
     RootHealth,
     Settle,
@@ -95,9 +94,7 @@ class Source:
         worker = self._worker(route, root, SpoolWorker)
         return await asyncio.wrap_future(worker.ask(lambda: worker.accept(claims)))
 
-    async def offer(self, route: str, root: Path, trigger: Trigger | Parcel) -> str:
-        if isinstance(trigger, Parcel):
-            trigger = await _opened(trigger)
+    async def offer(self, route: str, root: Path, trigger: Trigger) -> str:
         return await asyncio.wrap_future(self._worker(route, root, TriggerWorker).offer(trigger))
 
     async def read(self, root: Path, files: list[FileWork]) -> list[bytes | Failure]:
@@ -111,13 +108,6 @@ class Source:
                 "SOURCE_UNAVAILABLE", f"route {route} has not reached its source yet"
             )
         return worker
-
-
-async def _opened(parcel: Parcel) -> Trigger:
-    try:
-        return Trigger(await parcel.image)
-    except RayError:
-        raise InvalidInput("INPUT_MISSING", "the client that had the image has gone") from None
 
 
 def _wait_until_checked(workers: list[Worker]) -> None:

@@ -46,7 +46,10 @@ def read_camera_record(path: bytes) -> Claim | None:
     if not content.exists(path):
         return None
     try:
-        require_regular(os.lstat(path))
+        status = os.lstat(path)
+        require_regular(status)
+        if status.st_size > _MAX_BYTES:
+            raise ValueError(f"it is over {_MAX_BYTES:,} bytes")
         return from_saved_json(content.read(path, _MAX_BYTES), CameraRecord).claim()
     except (PermissionError, ValueError, InvalidInput) as error:
         raise InvalidInput("SIDECAR_INVALID", f"its camera sidecar is unusable: {error}") from None

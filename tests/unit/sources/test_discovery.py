@@ -124,10 +124,11 @@ def test_a_camera_sidecar_is_read_as_people_save_it(new_desk, save):
         (b"[" * 5000, "SIDECAR_INVALID"),
         (camera_record(b"one", "c").encode("utf-16"), "SIDECAR_INVALID"),
         (camera_record(b"one", "c" * 129).encode(), "SIDECAR_INVALID"),
+        (b" " * 2**20 + camera_record(b"one", "c").encode(), "SIDECAR_INVALID"),
         (camera_record(b"four", "c").encode(), "SIZE_MISMATCH"),
         (camera_record(b"two", "c").encode(), "DIGEST_MISMATCH"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_camera_sidecar_is_refused_once_and_can_be_mended(new_desk, sidecar, reason):
     desk = new_desk("cameraSidecar")
@@ -264,16 +265,51 @@ def test_notifications_find_new_files_and_folders_with_no_walk(desk):
     assert desk.worker.health().walks == 1
 
 
-def test_the_periodic_walk_finds_what_no_notification_announced(desk):
+@pytest.mark.parametrize(("discovery", "secs"), [({}, 60), ({"rescanSecs": 5}, 5)])
+def test_the_periodic_walk_finds_what_no_notification_announced(new_desk, discovery, secs):
+    desk = new_desk(discovery=discovery)
     desk.walk()
     desk.worker._notifications.close()
     desk.drop("a.png", b"one")
-    desk.now += 59
+    desk.now += secs - 1
     desk.work()
     assert desk.paths() == []
     desk.now += 2
     desk.work()
     assert desk.paths() == ["a.png"]
+
+
+def test_a_walk_follows_lost_notifications_once_they_have_calmed(new_desk):
+    desk = new_desk(discovery={"debounceMs": 2000})
+    desk.walk()
+    desk.worker._notifications.close()
+    desk.drop("a.png", b"one")
+    desk.worker._notifications.on_events_lost()
+    desk.now += 1.9
+    desk.work()
+    assert desk.paths() == []
+    desk.now += 0.2
+    desk.work()
+    assert desk.paths() == ["a.png"]
+
+
+def test_a_route_may_choose_its_marker(new_desk):
+    desk = new_desk(source={"readiness": {"mode": "marker", "markerSuffix": ".ok"}})
+    desk.drop("a.png", b"one")
+    desk.drain()
+    assert desk.paths() == []
+    desk.drop("a.png.ok", b"", marker=False)
+    desk.drain()
+    assert list(tree(desk.done)) == ["a.png", "a.png.inference.json", "a.png.ok"]
+    assert list(tree(desk.spool)) == ["a.png.done"]
+
+
+def test_of_a_huge_file_only_the_start_is_hashed(desk, monkeypatch):
+    monkeypatch.setattr(content, "MAX_HASHED_BYTES", 4)
+    desk.drop("a.png", b"four and more")
+    desk.walk()
+    [job] = desk.jobs()
+    assert (job.source.bytes, job.source.sha256) == (13, sha256(b"four"))
 
 
 def test_a_file_that_was_missing_for_its_job_is_judged_on_its_return(desk, tmp_path):
