@@ -50,8 +50,9 @@ def write_clip(
     with av.open(str(path), "w", options=muxer or {}) as container:
         sound = container.add_stream("aac", 8000) if audio else None
         stream = container.add_stream(codec, 10, options, time_base=_MILLISECOND)
-        stream.height, stream.width, _ = picture(0).shape
-        stream.pix_fmt = pix_fmt
+        encoder = stream.codec_context
+        encoder.height, encoder.width, _ = picture(0).shape
+        encoder.pix_fmt = pix_fmt
         if display:
             stream.set_display_rotation(*display)
         for number, time in enumerate(times_ms):

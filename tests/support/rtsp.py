@@ -83,9 +83,10 @@ def camera(url, codec="h264", pixels=None, rate=30, damage=None):
     encoder, pixel_format, options = _ENCODERS[codec]
     output = av.open(url, "w", "rtsp", {"rtsp_transport": "tcp"})
     stream = output.add_stream(encoder, rate, options)
-    stream.height, stream.width, _ = pixels.shape
-    stream.pix_fmt, stream.bit_rate = pixel_format, 4_000_000
-    stream.codec_context.gop_size, stream.codec_context.thread_count = 10, 1
+    settings = stream.codec_context
+    settings.height, settings.width, _ = pixels.shape
+    settings.pix_fmt, settings.bit_rate = pixel_format, 4_000_000
+    settings.gop_size, settings.thread_count = 10, 1
     output.start_encoding()
     frame = av.VideoFrame.from_ndarray(pixels).reformat(format=pixel_format)
     frame.time_base = Fraction(1, rate)

@@ -172,7 +172,7 @@ def _history(site: Path | None, address: str | None, name: str | None) -> Iterat
         yield LocalHistory(locate_site(site))
 
 
-def _print_json_line(result: "Result", _decided_ms: int) -> None:
+def _print_json_line(result: "Result", decided_ms: int) -> None:
     sys.stdout.buffer.write(to_json(result) + b"\n")
 
 

@@ -188,9 +188,10 @@ class LiveFrames:
 
     def _connect(self) -> InputContainer:
         kind, options = ("v4l2", _CAMERA) if self._address.is_camera else ("rtsp", _RTSP)
-        return av.open(
+        container: InputContainer = av.open(
             self._address.location, "r", kind, options, timeout=self._silence, **ANY_TITLE
         )
+        return container
 
     def _contents(self, container: InputContainer) -> Iterator[tuple[_Packet, _Content | None]]:
         """Each packet, with the picture that it completes if that can be trusted."""

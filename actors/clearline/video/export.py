@@ -44,7 +44,8 @@ def export_annotated(
         stream = container.add_stream("libx264", rate, {"preset": "veryfast"}, time_base=tick)
         assert isinstance(stream, VideoStream)
         # Players expect halved colour planes, which need an even size.
-        stream.width, stream.height = (side + side % 2 for side in (media.width, media.height))
+        stream.codec_context.width = media.width + media.width % 2
+        stream.codec_context.height = media.height + media.height % 2
         start = None
         for line, pixels in _shown(directory, result, video, partial.parent, progress):
             assert pixels is not None

@@ -143,7 +143,7 @@ def _decode(video_range: VideoRange) -> Iterator[av.VideoFrame]:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise undecodable("init.mp4", "it has no video track that can be decoded")
             stream = container.streams.video[0]
-            stream.thread_count = 1  # ranges run side by side, which wastes less
+            stream.codec_context.thread_count = 1  # ranges run side by side, which wastes less
             for pts, packet in zip(video_range.pts, container.demux(stream), strict=False):
                 packet.pts = pts
                 yield from stream.decode(packet)

@@ -74,7 +74,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         stream = container.streams.best("video")
         if not isinstance(stream, VideoStream) or stream.codec_context is None:
             raise undecodable(path, "it has no video track that can be decoded")
-        check_frame_size(path, stream.width, stream.height)
+        check_frame_size(path, stream.codec_context.width, stream.codec_context.height)
         yield container, stream
 
 
@@ -89,7 +89,7 @@ def _survey(path: Path) -> _Survey:
     keyframes = size = frames = 0
     with _opened(path) as (container, stream):
         # AVI has no presentation times, so FFmpeg makes them up.
-        copyable = stream.codec.canonical_name in _COPIED_CODECS and container.format.name != "avi"
+        copyable = _codec(stream) in _COPIED_CODECS and container.format.name != "avi"
         for packet in _packets(container, stream):
             if packet.is_keyframe:
                 keyframes, size, frames = keyframes + 1, 0, 0
@@ -145,7 +145,7 @@ def _copy(
             packet.stream = copy
             target.mux(packet)
         start, end = ((int(pts) - origin) * _tick(stream) for pts in (shown[0], shown[-1]))
-        return Remuxed(stream.codec.canonical_name, size, start, end, len(shown), False)
+        return Remuxed(_codec(stream), size, start, end, len(shown), False)
 
 
 def _encode(path: Path, target: OutputContainer, size: tuple[int, int]) -> Remuxed:
@@ -155,9 +155,9 @@ def _encode(path: Path, target: OutputContainer, size: tuple[int, int]) -> Remux
         step = max(1, round(1 / (rate * tick)))
         encoder = target.add_stream("libx264", rate, _NEARLY_LOSSLESS, time_base=tick)
         assert isinstance(encoder, VideoStream)
-        encoder.width, encoder.height = size
-        encoder.pix_fmt = "yuv444p"  # keeps all the colour, and takes odd sizes
-        untimed = container.format.name == "avi" and stream.has_b_frames
+        encoder.codec_context.width, encoder.codec_context.height = size
+        encoder.codec_context.pix_fmt = "yuv444p"  # keeps all the colour, and takes odd sizes
+        untimed = container.format.name == "avi" and stream.codec_context.has_b_frames
         upright, origin, latest, frames = None, 0, -step, 0
         for frame in container.decode(stream):
             if frame.is_corrupt:
@@ -173,6 +173,10 @@ def _encode(path: Path, target: OutputContainer, size: tuple[int, int]) -> Remux
             frames += 1
         target.mux(encoder.encode(None))
     return Remuxed("h264", size, Fraction(0), latest * tick, frames, True)
+
+
+def _codec(stream: VideoStream) -> str:
+    return stream.codec_context.codec.canonical_name
 
 
 def _tick(stream: VideoStream) -> Fraction:
