@@ -11,7 +11,7 @@ from clearline.vision.outputs import Decision
 
 SHORT_DIGEST = 12
 
-Severity = Literal["critical", "warning", "info", "debug"]
+Severity = Literal["critical", "warning", "info"]
 
 
 class Event(Record, frozen=True):

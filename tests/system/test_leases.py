@@ -70,6 +70,13 @@ def test_a_clients_model_keeps_its_handle_through_restarts_until_it_is_unloaded(
     assert again.run({"input": picture(BLUE)}).result.detections[0].label == "blue"
     assert again.handle == 1 and site.actors("Executor") != [cell]
 
+    [cell] = site.actors("Executor")
+    site.configure([trigger_route()], scheduler={"batchTimeoutSecs": 2}).client.reload()
+    faults.arm("run", "hang")
+    assert again.run({"input": picture(BLUE)}).result.detections[0].label == "blue"
+    assert site.actors("Executor") != [cell]
+    site.configure([trigger_route()]).client.reload()
+
     site.command("model", "unload", "1")
     with refused("HANDLE_UNKNOWN"):
         again.run({"input": green})

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from clearline import views
 from clearline.ledger.outbox import Outgoing
-from clearline.messages import Claim, Trigger
+from clearline.messages import Claim, Refusal, Trigger
 from clearline.results import Result
 from clearline.site.config import SiteConfig
 from clearline.states import State
@@ -95,9 +95,10 @@ class SitePort(Protocol):
 
         Waits while there is no model or room. Raises `InvalidInput` with the reason for a refusal,
         or `ClearlineError` (CONFLICT) if the route is disabled. Both have been reported.
+        NOT_FOUND or BAD_ARGS says that it is no longer a trigger route.
         """
 
-    def refuse_trigger(self, route: str, relative_path: str, reason: str) -> None:
+    def refuse_trigger(self, route: str, refusal: Refusal) -> None:
         """Count and report a trigger that was refused before it reached the source."""
 
     async def result_of(self, inference_id: str) -> Result:

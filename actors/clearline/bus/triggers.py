@@ -18,7 +18,7 @@ from clearline.bus.link import Received
 from clearline.bus.port import SitePort
 from clearline.bus.tasks import Tasks
 from clearline.errors import ClearlineError, InvalidInput
-from clearline.messages import Claim, Trigger
+from clearline.messages import Claim, Refusal, Trigger
 from clearline.records import Record, from_json, to_json
 from clearline.site.config import Count, Route, TriggerSource
 
@@ -31,6 +31,7 @@ MAX_WAITING_BYTES = 256 * 2**20
 _OVERHEAD_BYTES = 4096
 _AT_ONCE = 64  # for each route, since a trigger costs the scheduler time for as long as it waits
 _OWED = "bus/reply/"
+_ROUTE_GONE = ("NOT_FOUND", "BAD_ARGS")  # a reload has removed it, or made it a spool
 
 
 class _Reference(Record, frozen=True):
@@ -145,7 +146,7 @@ class Triggers:
         self._tasks.spawn(self._admit_all(triggers, sender, size, received.acknowledge))
 
     def report(self, route: str, refusal: InvalidInput, path: str = "") -> None:
-        self._site.refuse_trigger(route, path, refusal.code)
+        self._site.refuse_trigger(route, Refusal(path, refusal.code, refusal.message))
 
     async def _admit_all(
         self,
@@ -168,6 +169,8 @@ class Triggers:
             async with self._turns[route]:
                 inference_id = await self._site.admit_trigger(route, trigger)
         except ClearlineError as error:
+            if error.code in _ROUTE_GONE:  # the site has reported every other refusal
+                log.warning("a waiting trigger is dropped: %s", error)
             self._reply_with_error(request, error)
             return
         if request.reply_to:

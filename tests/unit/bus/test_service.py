@@ -10,12 +10,15 @@ import pytest
 from clearline.bus import cameras, commands, outbox, reports, triggers
 from clearline.bus.formats import Message, now_ms
 from clearline.bus.service import BusService
+from clearline.errors import ClearlineError
 from clearline.ledger.outbox import Outgoing
 from clearline.site.config import (
     Bus,
     Camera,
+    DecisionSignal,
     Readiness,
     Route,
+    RouteOutputs,
     SiteConfig,
     SpoolSource,
     TriggerSource,
@@ -42,12 +45,14 @@ class HeldSite:
     def count(self, measure, amount=1):
         pass
 
-    def refuse_trigger(self, route, relative_path, reason):
-        self.refusals.append((relative_path, reason))
+    def refuse_trigger(self, route, refusal):
+        self.refusals.append((refusal.relative_path, refusal.reason))
 
     async def admit_trigger(self, route, trigger):
         self.offered.append(trigger.image)
         await self.released.wait()
+        if not self.config.routes:
+            raise ClearlineError("NOT_FOUND", f"no route {route}")
         return "id"
 
     async def admit_claims(self, route, claims):
@@ -139,6 +144,19 @@ def test_a_backlog_of_triggers_is_put_to_the_site_a_few_at_a_time_and_in_order(b
             assert list(map(int, site.offered)) == list(range(500))
 
     asyncio.run(flood())
+
+
+def test_a_trigger_whose_route_is_removed_while_it_waits_leaves_a_trace(broker, peer, caplog):
+    async def reload():
+        async with serving(broker, ADHOC) as site:
+            reply = peer.request("inspect", image(1))
+            await until(lambda: site.offered)
+            site.config = SiteConfig()
+            site.released.set()
+            return await asyncio.to_thread(reply)
+
+    assert asyncio.run(reload())["error"]["code"] == "NOT_FOUND"
+    assert "a waiting trigger is dropped" in caplog.text
 
 
 def test_a_trigger_past_a_limit_is_refused_in_few_words(broker, peer):
@@ -236,6 +254,43 @@ def test_an_outage_holds_the_newest_events_every_alarm_and_the_whole_outbox(brok
     events = peer.bodies(f"{OWN}/evt/warning/input-rejected")
     assert [event["context"]["number"] for event in events] == list(range(744, 1000))
     assert events[0]["message"] == "é" * 512
+
+
+def test_a_result_is_sent_again_if_its_confirmation_cannot_be_committed(broker, peer):
+    def fill_the_disk(bus, site):
+        async def fail_once(jobs):
+            del site.confirm
+            raise OSError("the disk is full")
+
+        site.confirm = fail_once
+        site.rows = [Outgoing(1, "id", "adhoc", 0, "out", b"result")]
+
+    async def publish():
+        async with serving(broker, before=fill_the_disk) as site:
+            await until(lambda: not site.rows)
+
+    asyncio.run(publish())
+    eventually(lambda: peer.payloads("out") == [b"result"] * 2)
+
+
+def test_a_failed_result_mirrors_its_single_values_as_bad(broker, peer):
+    paths = {"pass": "$.pass", "table": "$", "absent": "$.score", "void": "$.`parent`.`parent`"}
+    signals = tuple(DecisionSignal(name, path) for name, path in paths.items())
+    route = Route("adhoc", "m", TriggerSource(), outputs=RouteOutputs(decision_signals=signals))
+    payload = peer.format.encode(Message("x", {"status": "FAILED", "pass": False}))
+
+    def fail(bus, site):
+        site.rows = [Outgoing(1, "id", "adhoc", now_ms() + 600_000, "out", payload)]
+
+    async def publish():
+        async with serving(broker, route, before=fail) as site:
+            await until(lambda: not site.rows)
+            await catch_up(peer)
+
+    asyncio.run(publish())
+    (signal,) = peer.bodies(f"{OWN}/adhoc/data/#")
+    (sample,) = signal["samples"]
+    assert (signal["signal"]["id"], sample["value"], sample["quality"]) == ("pass", False, "BAD")
 
 
 def test_a_flood_of_broadcasts_is_answered_once(broker, peer, monkeypatch):

@@ -124,6 +124,19 @@ async def test_a_batch_that_hangs_is_noticed_even_while_others_are_answered(tmp_
 
 
 @on_a_loop
+async def test_a_load_has_its_own_timeout_and_one_that_hangs_is_a_strike(tmp_path):
+    bench, cell = await with_a_live_cell(tmp_path, batchTimeoutSecs=1, loadTimeoutSecs=100)
+    model = bench.models.of(bench.generation.facts)
+    cell.state.begin_load(model.facts.digest, model.price, 1, first_copy=True)
+    for secs in (0, 100, 1):
+        assert not bench.actors[0].stopped
+        bench.now += secs
+        bench.fleet.tend(NODES)
+
+    assert bench.actors[0].stopped and model.measured.strikes == 1
+
+
+@on_a_loop
 async def test_a_cell_that_dies_while_starting_stays_down_until_it_is_revived(tmp_path):
     bench, cell = await with_a_live_cell(tmp_path, maxRestarts=2)
     bench.actors[0].lost = "it is restarting"

@@ -69,6 +69,16 @@ async def test_a_cell_is_replaced_once_it_says_that_a_run_has_hung(tmp_path):
 
 
 @in_a_loop
+async def test_clients_models_take_only_their_share_of_the_budget(tmp_path):
+    keys = {"scheduler": {"leasedMemoryPercent": 5}, "gpu": {"residentMemoryBudgetPercent": 50}}
+    async with still_site(tmp_path, **keys) as site:  # 5% of 4,000 MiB is two of these models
+        for holder, digit in (("a", "1"), ("b", "2"), ("c", "2")):
+            site.scheduler.leases.admit(holder, facts(digit))
+        with pytest.raises(ClearlineError, match=r"LEASE_REFUSED.*300 MiB, and may have 200"):
+            site.scheduler.leases.admit("d", facts("3"))
+
+
+@in_a_loop
 async def test_a_holder_that_goes_silent_loses_its_lease_and_its_model(tmp_path):
     async with still_site(tmp_path) as site:
         leases = site.scheduler.leases

@@ -67,13 +67,14 @@ async def test_five_images_with_the_same_bytes_ring_for_a_spool_only(tmp_path):
 
 @in_a_loop
 async def test_an_old_job_degrades_its_own_route_until_it_runs(tmp_path):
-    async with still_site(tmp_path, [spool_route(), spool_route("other")]) as site:
+    routes = [spool_route(), spool_route("other")]
+    async with still_site(tmp_path, routes, scheduler={"queueAgeWarningSecs": 40}) as site:
         site.enqueue(3)
-        assert await after(site, 300) == []
+        assert await after(site, 40) == []
         assert await after(site, 1) == ["+queue-age-exceeded", "+route-degraded"]
         status = site.verbs.status()
         assert [each.state for each in status.instances] == ["DEGRADED", "ONLINE"]
-        assert {"oldestSecs": 301, "thresholdSecs": 300, "queued": 3} in [
+        assert {"oldestSecs": 41, "thresholdSecs": 40, "queued": 3} in [
             alarm.context for alarm in status.alarms
         ]
         site.db.execute("UPDATE jobs SET state = 'INFERENCING'")

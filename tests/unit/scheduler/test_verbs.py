@@ -103,6 +103,16 @@ async def test_a_batch_is_bounded_in_jobs_and_bytes_and_is_never_empty(tmp_path,
 
 
 @in_a_loop
+async def test_a_cell_gets_the_site_files_settings_and_keeps_its_reserve_free(tmp_path):
+    runtime = {"allowCpuOnly": True, "loadConcurrencyPerGpu": 3}
+    keys = {"runtime": runtime, "scheduler": {"maxBatchSize": 7}, "gpu": {"reserveMiB": 500}}
+    async with still_site(tmp_path, **keys) as site:
+        [cell] = site.scheduler.fleet.cells.values()
+        assert (cell.seat.settings.max_batch_size, cell.seat.settings.load_concurrency) == (7, 3)
+        assert cell.state.spare_mib == site.cell.free_mib - 500
+
+
+@in_a_loop
 async def test_a_stop_waits_30_seconds_for_a_job_in_flight_and_leaves_it_in_the_ledger(tmp_path):
     async with still_site(tmp_path) as site:
         site.enqueue(state="INFERENCING")

@@ -8,4 +8,4 @@ from clearline.scheduler.verbs.replay import ReplayVerbs
 
 
 class Verbs(ConsoleVerbs, LeaseVerbs, PipelineVerbs, ReplayVerbs, LifecycleVerbs):
-    pass
+    """The actor calls these by name."""

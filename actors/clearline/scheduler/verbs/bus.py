@@ -14,8 +14,7 @@ class BusVerbs(VerbGroup):
     async def admit_trigger(self, route: str, trigger: Trigger) -> str:
         return await self._site.intake.admit_trigger(route, trigger, patient=True)
 
-    def refuse_trigger(self, route: str, relative_path: str, reason: str) -> None:
-        refusal = Refusal(relative_path, reason, "the message cannot be used")
+    def refuse_trigger(self, route: str, refusal: Refusal) -> None:
         self._site.intake.refuse(route, refusal, "triggersRejected")
 
     async def result_of(self, inference_id: str) -> Result:
