@@ -1,5 +1,5 @@
-# docs/tasks/monitoring.md says what to do about each. Ray adds labels that change with every restart,
-# so each rule keeps only its own.
+# docs/tasks/monitoring.md says what to do about each. Ray adds labels that change with every
+# restart, so each rule keeps only its own.
 groups:
   - name: clearline
     rules:

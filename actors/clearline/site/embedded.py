@@ -1,7 +1,6 @@
 """A private Ray for one site: on loopback, behind a token, and gone when its owner is."""
 
 import importlib
-import json
 import os
 import signal
 import socket
@@ -42,8 +41,6 @@ class EmbeddedRay:
             lines = folder.head_log.read_text(errors="replace").splitlines()
             cause = lines[-1] if lines else "no reason given"
             raise ClearlineError("RAY_FAILED", f"Ray did not start: {cause} ({folder.head_log})")
-        self.address = endpoint.address
-        self.metrics_port = endpoint.metrics_port
         self._vital_pids = {"head": head_pid} | endpoint.vital_pids
 
     @cached_property
@@ -65,12 +62,10 @@ class EmbeddedRay:
 
 
 @contextmanager
-def embedded_ray(
-    state: Path, *, num_cpus: int | None = None, num_gpus: int | None = None
-) -> Iterator[EmbeddedRay]:
+def embedded_ray(state: Path) -> Iterator[EmbeddedRay]:
     """Start a Ray that keeps its files in `state`, and attach this process to it."""
     folder = RayFolder(state)
-    with folder.owned(), _head(folder, num_cpus, num_gpus) as (pid, announcements):
+    with folder.owned(), _head(folder) as (pid, announcements):
         importlib.import_module("ray")  # while the head starts
         instance = EmbeddedRay(folder, pid, announcements)
         with attach(state=state, as_owner=True):
@@ -78,16 +73,13 @@ def embedded_ray(
 
 
 @contextmanager
-def _head(
-    folder: RayFolder, num_cpus: int | None, num_gpus: int | None
-) -> Iterator[tuple[int, BinaryIO]]:
+def _head(folder: RayFolder) -> Iterator[tuple[int, BinaryIO]]:
     inherited = {key: value for key, value in os.environ.items() if key not in _FOR_OTHER_CLUSTERS}
     token = {"RAY_AUTH_TOKEN_PATH": str(folder.token)}
-    command = [sys.executable, "-P", "-m", "clearline.site.head"]
     ours, theirs = socket.socketpair()
     with theirs, folder.head_log.open("wb") as log:
         head = subprocess.Popen(
-            [*command, str(folder.state), json.dumps([num_cpus, num_gpus])],
+            [sys.executable, "-P", "-m", "clearline.site.head", folder.state],
             env=_LOG_ROTATION | _FRUGAL | inherited | QUIET_RAY | token,
             stdin=theirs.fileno(),
             stdout=log,

@@ -5,7 +5,6 @@ still there to clear up when the owner is killed. Standard input is a socket, on
 sends its `Endpoint` twice: when Ray takes work, and when the dashboard answers.
 """
 
-import json
 import os
 import select
 import signal
@@ -28,7 +27,7 @@ _PRUNE_EVERY_SECS = 60
 _REAP_PATIENCE_SECS = 5
 
 
-def main(folder: RayFolder, num_cpus: int | None, num_gpus: int | None) -> None:
+def main(folder: RayFolder) -> None:
     adopt_orphans()
     threading.Thread(target=_outlive_owner, args=[folder], daemon=True).start()
     # The head before this one holds the lock until the last of its actors is gone.
@@ -37,7 +36,7 @@ def main(folder: RayFolder, num_cpus: int | None, num_gpus: int | None) -> None:
         real_home = _leave_home(folder.home)
         from clearline.site.head_node import HeadNode
 
-        node = HeadNode(_short_name(folder.root), real_home, num_cpus, num_gpus)
+        node = HeadNode(_short_name(folder.root), real_home)
         # Ray's own link goes through the short name, which is gone when logs are most wanted.
         folder.logs.unlink(missing_ok=True)
         folder.logs.symlink_to(f"{node.session_name}/logs")
@@ -91,4 +90,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(RayFolder(Path(sys.argv[1])), *json.loads(sys.argv[2]))
+    main(RayFolder(Path(sys.argv[1])))

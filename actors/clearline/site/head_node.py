@@ -32,16 +32,12 @@ _SYSTEM_CONFIG: dict[str, Any] = {
 class HeadNode(Node):
     """`ray.init` would add an autoscaler, and wait for the dashboard before taking any work."""
 
-    def __init__(
-        self, temp_dir: str, actors_home: str, num_cpus: int | None, num_gpus: int | None
-    ) -> None:
+    def __init__(self, temp_dir: str, actors_home: str) -> None:
         parameters = RayParams(
             node_ip_address=LOOPBACK,
             dashboard_host=LOOPBACK,
             dashboard_port=None,  # the first free one from 8265
             dashboard_agent_listen_port=0,
-            num_cpus=num_cpus,
-            num_gpus=num_gpus,
             object_store_memory=OBJECT_STORE_BYTES,
             temp_dir=temp_dir,
             no_monitor=True,

@@ -82,12 +82,13 @@ def test_tls_checks_both_sides_and_carries_a_burst(tmp_path):
             assert words in asyncio.run(probe(replace(settings, **mistake)))
 
 
-def test_a_password_is_read_from_its_file_and_never_shown(tmp_path):
+def test_a_password_is_read_from_its_file_and_never_shown(tmp_path, monkeypatch):
     users, secret = tmp_path / "users", tmp_path / "secret"
     passwd = program("mosquitto_passwd", required=True)
     subprocess.run([passwd, "-c", "-b", users, "line", "pässword"], check=True)
     with Broker(tmp_path, f"password_file {users}") as broker:
-        settings = Bus(broker.url, username="line", password=Secret(file=secret))
+        settings = Bus(broker.url, username=Secret(env="LINE_USER"), password=Secret(file=secret))
+        monkeypatch.setenv("LINE_USER", "line")
         assert "SECRET_UNAVAILABLE" in asyncio.run(probe(settings))
         secret.write_text("\ufeffpässword\r\n", "utf-8")
         assert asyncio.run(probe(settings)) is None
