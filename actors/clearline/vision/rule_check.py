@@ -2,6 +2,7 @@
 
 import operator
 import re
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -76,7 +77,7 @@ class _Walk:
     def _greatest(self, operand: Any, kinds: Kinds) -> float | None:
         """None if it has no bound. Text is refused: it matches nothing, or repeats to gigabytes."""
         if is_number(operand):
-            return operand if operand >= 0 else None
+            return float(operand) if 0 <= operand <= sys.float_info.max else None
         found = self.follow(operand, kinds) if isinstance(operand, jsonpath.JSONPath) else [TEXT]
         if any(kind.type != "number" for kind in found):
             raise PathError(f"arithmetic takes only numbers, not {operand}")
@@ -139,7 +140,7 @@ def _check_scale(kinds: Kinds, value: float) -> None:
     most = _bound(kinds)
     if most is not None and value > most:
         raise PathError(
-            f"{value} is held against a number that is never above {most}; "
+            f"{value} is held against a number that is never above {most:g}; "
             "scores, boxes and fractions run from 0 to 1, not in pixels or per cent"
         )
 

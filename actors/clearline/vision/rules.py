@@ -1,6 +1,7 @@
 """Decision rules: from a model's outputs to CLEAR, HOLD or FAIL. Nothing unproven passes."""
 
 import math
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -150,7 +151,7 @@ def _number(source: float | str | None, where: str, document: Any) -> float | No
     if not isinstance(source, str):
         return source
     matches = _find(source, where, document)
-    if not matches or not is_number(matches[0]):
+    if not (matches and is_number(matches[0]) and abs(matches[0]) <= sys.float_info.max):
         raise _Unevaluable(f"{where}: {source} gave no number")
     return float(matches[0])
 

@@ -3,7 +3,7 @@ import pytest
 
 from clearline.bundles.manifest.model import describe
 from clearline.vision.annotate import annotate
-from clearline.vision.outputs import Decision, Detection, Outputs
+from clearline.vision.outputs import Anomaly, AnomalySummary, Decision, Detection, Outputs, Segment
 from tests.support import graphs
 
 
@@ -13,6 +13,18 @@ def test_a_box_is_outlined_where_it_was_found():
     drawn = np.asarray(annotate(pixels, outputs, None)).any(axis=2)
     assert drawn[125, 200] and drawn[125, 300] and drawn[150, 250]
     assert not drawn[125, 250] and not drawn[151:].any() and not pixels.any()
+
+
+def test_a_segment_or_an_anomaly_without_an_overlay_is_outlined():
+    box, pixels = (0.5, 0.25, 0.25, 0.25), np.zeros((200, 400, 3), np.uint8)
+    anomaly = Anomaly(2, 1, True, "higherIsAnomalous", AnomalySummary(0, 2, 1, 9, 0.1, box))
+    segments = {"dent": Segment(9, 0.1, box), "cap": Segment(0, 0, None)}
+    for outputs in (
+        Outputs("anomaly", False, anomaly=anomaly),
+        Outputs("segmentation", False, segments=segments),
+    ):
+        drawn = np.asarray(annotate(pixels, outputs, None)).any(axis=2)
+        assert drawn[75, 200] and drawn[199, 0] and not drawn[75, 250]
 
 
 def test_the_decision_is_shown_in_its_colour():

@@ -102,6 +102,13 @@ def test_what_is_unproven_is_held():
     assert judge(SEEN, None, {}).outcome == judge(None, rules(TRUE), {}).outcome == "HOLD"
 
 
+@pytest.mark.parametrize("field", ["score", "box.`len`"])
+def test_a_number_too_large_to_report_holds_the_image(field):
+    check(rules(TRUE, confidence=f"$.detections[0].score * {10**400}"), "detection")
+    huge = f"$.detections[0].{field} * {10**400}"
+    assert decide(TRUE, confidence=huge).rule.startswith("UNEVALUABLE:confidence")
+
+
 scalars = st.sampled_from([0, 1, 1.0, 2.5, True, False, None, "a", "b"])
 documents = st.recursive(
     scalars,
@@ -131,6 +138,7 @@ def test_the_quick_paths_agree_with_the_library(steps, document, rows):
         ({**TRUE, "all": [TRUE]}, "exactly one of"),
         ({"any": [TRUE] * 33}, "1 to 32"),
         ({"all": [TRUE, {"path": "$.family"}]}, r"pass\.all\[1\]: a test needs an `op`"),
+        ({"all": [TRUE], "op": "absent"}, "takes no `op`"),
         (leaf("$.family", "=="), "needs a `value`"),
         (leaf("$.family", "absent", "dent"), "takes no `value`"),
         (leaf("$.family", ">", True), "needs a number"),
@@ -156,6 +164,9 @@ def test_malformed_rules_are_refused(condition, cause):
         ("detection", leaf("$.detections[?(@.label =~ '^x')]", "absent"), "matches nothing"),
         ("detection", leaf("$.detections[?(@.score > $.limit)]", "absent"), "'limit' never"),
         ("detection", leaf("$..[?(@.label == 'dint')]", "absent"), "'dint' never"),
+        ("detection", leaf("$.detections[?(@.label =~ '(')]", "absent"), "not a regular"),
+        ("detection", leaf("$.detections[*] where lable", "absent"), "'lable' never"),
+        ("detection", leaf("$.detections[*].score[*]", "absent"), "needs a list or an object"),
         ("detection", leaf("$.detections.label", "absent"), r"put \[\*\]"),
         ("detection", leaf(f"{DENTS}[0]", "absent"), "needs type list"),
         ("detection", leaf("$.detections[*].box[4]", "absent"), "past the end"),
@@ -213,6 +224,8 @@ def test_a_slip_that_would_clear_a_bad_image_is_refused(condition, cause):
         leaf("$.detections[?(@.box[0] + @.box[2] * 640 > 600)]", "absent"),
         leaf("$.detections[?(@.label =~ '^(cap|d[eé].*)$')]", "absent"),
         leaf("$.detections[-2:]", "absent"),
+        leaf("$.detections[*] where score", "absent"),
+        leaf("$.segments.`sorted`[0]", "==", "cap"),
         leaf("$.detections[?(@.score > 2)]", "exists"),
         leaf("$.segments.dent.pixels", "<", 500),
         leaf("$.segments[?(@.pixels > 0)]", "count>=", 2),
