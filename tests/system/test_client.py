@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from clearline.client import running
+from clearline.client.history import RemoteHistory, Results, result_filter
 from tests.support.archives import refused
 from tests.support.cli import clearline_here
 from tests.support.graphs import colour_bundle
@@ -106,8 +107,23 @@ def test_an_image_that_cannot_be_sent_is_refused_with_a_code(site):
     ]:
         with refused(code):
             site.client.infer("adhoc", image)
-    with refused("NOT_FOUND"):
-        site.client.results(route="lien")
+
+
+def test_the_scheduler_tells_the_same_history_as_its_ledger(site):
+    decided = site.client.infer("adhoc", "green.png")
+    for history in (site.client.history, RemoteHistory(site.client.link)):
+        assert decided in Results(history, result_filter("adhoc"), None, follow=False)
+        assert history.explain(decided.inference_id).results == [decided]
+        with refused("NOT_FOUND"):
+            history.require_route("lien")
+
+
+def test_infer_uses_the_site_of_this_directory_if_it_is_up(site, monkeypatch):
+    monkeypatch.delenv("CLEARLINE_SITE")
+    (site.directory / "site.toml").write_text('name = "site"')
+    handle = json.loads(command("infer colour green.png").stdout)["model_handle"]
+    assert json.loads(command(f"infer {handle} green.png").stdout)["decision"]["outcome"] == "CLEAR"
+    command(f"model unload {handle}")
 
 
 def test_closing_lets_another_threads_call_finish(site):

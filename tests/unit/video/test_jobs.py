@@ -205,6 +205,12 @@ def fragment(frames, start=0):
     return box(b"moof", box(b"traf", header, time, box(b"trun", struct.pack(">II", 0, frames))))
 
 
+def hide_keyframe(segment):
+    data = bytearray(segment.read_bytes())
+    data[data.index(b"trun") + 17] |= 1  # in the first frame's flags
+    segment.write_bytes(data)
+
+
 def frames_in(session):
     with open_recording(session, session) as (_, epoch):
         return sum(1 for each in plan_ranges(epoch) for _ in decode_range(each))
@@ -238,9 +244,7 @@ def test_too_many_bytes_between_keyframes_are_refused(session, monkeypatch):
     size = max(path.stat().st_size for path in segments)
     monkeypatch.setattr("clearline.video.epoch.MAX_SEGMENT_BYTES", size)
     for path in segments[1:]:
-        data = bytearray(path.read_bytes())
-        data[data.index(b"trun") + 17] |= 1  # its first frame is now no keyframe
-        path.write_bytes(data)
+        hide_keyframe(path)
     reseal(session)
     assert_refused(session, "VIDEO_TOO_LARGE.*without a keyframe")
 
@@ -273,3 +277,16 @@ def test_a_session_with_damaged_boxes_gives_every_frame_or_is_refused(
     reseal(session)
     with suppress(InvalidInput):
         assert frames_in(session) == 45
+
+
+def test_a_box_may_state_its_size_in_64_bits(session):
+    path = session / EPOCH / FILES[3]
+    path.write_bytes(path.read_bytes() + struct.pack(">I4sQ", 1, b"free", 16))
+    reseal(session)
+    assert frames_in(session) == 45
+
+
+def test_a_stream_must_start_with_a_keyframe(session):
+    hide_keyframe(session / EPOCH / "segments/000001.m4s")
+    reseal(session)
+    assert_refused(session, "TIMELINE_BROKEN.*does not start with a keyframe")

@@ -13,6 +13,7 @@ import jsonschema
 import msgspec
 import numpy as np
 import pytest
+from PIL import Image
 
 from clearline.errors import ClearlineError, InvalidInput, ModelError, UsageError
 from clearline.results import Failure
@@ -300,3 +301,20 @@ def test_every_document_matches_its_schema(clip, straight, tmp_path):
     for name, text in documents.items():
         schema = json.loads((SCHEMAS / f"video-{name}.schema.json").read_text())
         jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
+    ("option", "code"),
+    [({"every": 0}, "SAMPLING_INVALID"), ({"pipeline": "x"}, "PIPELINE_UNKNOWN")],
+)
+def test_a_wrong_option_is_refused_before_any_work(clip, bundle, tmp_path, option, code):
+    with pytest.raises(UsageError, match=code):
+        run_video(clip, bundle, tmp_path / "results", **option)
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_bundle_json_detector_finds_the_vendors_three_people(data, tmp_path):
+    street = np.asarray(Image.open(data / "espdl/pedestrian.jpg"))
+    video = write_clip(tmp_path / "street.mp4", [0], picture=lambda _: street, options={"crf": "5"})
+    [line] = lines_of(run_video(video, data / "espdl/bundle.json", tmp_path))
+    assert [found["label"] for found in line["detections"]] == ["person"] * 3
