@@ -3,6 +3,7 @@
 The kills stop part of the way through, so that a leak has the time to show.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -37,7 +38,7 @@ class Soak:
     def __init__(self, site, broker):
         self.site, self.broker, self.began = site, broker, time.monotonic()
         self.chance = random.Random(1)
-        self.spooled, self.triggered, self.samples, self.videos = {}, {}, [], []
+        self.spooled, self.triggered, self.samples, self.videos = {}, set(), [], []
         for version in "12":
             bundle = colour_bundle(site.directory / version, version=version)
             pack(bundle, site.directory / f"{version}.tar")
@@ -69,8 +70,8 @@ class Soak:
 
     def trigger(self, peer):
         for turn in self.turns(0.25):
-            peer.send("inspect", picture(seed=turn)).wait_for_publish(30)
-            self.triggered[turn] = "CLEAR"
+            peer.send("inspect", data := picture(seed=turn)).wait_for_publish(30)
+            self.triggered.add(hashlib.sha256(data).hexdigest())
 
     def video(self):
         clip = write_clip(self.site.directory / "clip.mp4", picture=colour_picture)
@@ -112,9 +113,13 @@ class Soak:
         }
 
 
-def published(peer):
+def digests(results):
+    return {result["source"]["sha256"] for result in results}
+
+
+def published(peer, route):
     payloads = defaultdict(set)
-    for payload in peer.payloads(f"{OWN}/+/app/inference/result"):
+    for payload in peer.payloads(f"{OWN}/{route}/app/inference/result"):
         payloads[json.loads(payload)["inferenceId"]].add(payload)
     assert all(len(versions) == 1 for versions in payloads.values())
     return [json.loads(versions.pop()) for versions in payloads.values()]
@@ -135,27 +140,29 @@ def test_the_promises_hold_and_nothing_keeps_growing(site):
         work = [soak.spool, soak.video, soak.change_models, soak.kill, soak.watch]
         for each in [threads.submit(soak.trigger, peer), *map(threads.submit, work)]:
             each.result()
-        eventually(lambda: len(published(peer)) >= len(soak.spooled) + len(soak.triggered))
+        eventually(lambda: len(published(peer, "line")) >= len(soak.spooled))
+        eventually(lambda: digests(published(peer, "adhoc")) == soak.triggered)
         latest = site.client.pipelines.result(pipeline).sequence
         eventually(lambda: site.client.pipelines.result(pipeline, after=latest))
-        results = published(peer)
+        spooled, triggered = published(peer, "line"), published(peer, "adhoc")
 
-    def outcomes(route):
-        chosen = [result for result in results if result["routeId"] == route]
-        return sorted(
-            (os.path.basename(r["source"]["relativePath"]), r["decision"]["outcome"])
-            for r in chosen
-        )
-
-    assert outcomes("line") == sorted(soak.spooled.items())
-    assert [outcome for _, outcome in outcomes("adhoc")] == list(soak.triggered.values())
+    outcomes = [
+        (os.path.basename(r["source"]["relativePath"]), r["decision"]["outcome"]) for r in spooled
+    ]
+    assert sorted(outcomes) == sorted(soak.spooled.items())
+    assert {result["decision"]["outcome"] for result in triggered} == {"CLEAR"}
+    # The broker sends a trigger again if a kill cut off its acknowledgement, and by then the
+    # route may have its other model.
+    judged = {(result["source"]["sha256"], result["model"]["digest"]) for result in triggered}
+    assert len(judged) == len(triggered)
     eventually(lambda: not files_in(site.spool()))
     images = [*site.done().rglob("*.png"), *site.failed().rglob("*.png")]
     assert {i.name: evidence_of(i)["result"]["decision"]["outcome"] for i in images} == soak.spooled
     assert len(set(soak.videos)) == 1
     assert "Traceback" not in site.log.read_text()
 
-    print(f"{len(images)} images, {len(soak.triggered)} triggers, {len(soak.videos)} videos")
+    print(f"{len(images)} images, {len(soak.videos)} videos")
+    print(f"{len(soak.triggered)} triggers, with {len(triggered)} results")
     sixth = len(soak.samples) // 6
     growth = {
         name: [
