@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from clearline.bundles.facts import CPU, Provider
+from clearline.bundles.facts import CPU, GpuSpeedUp, Provider
 from clearline.records import Record
 from clearline.results import Failure, Gpu
 from clearline.vision.outputs import Decision, Outputs
@@ -18,7 +18,7 @@ class CellSettings(Record, frozen=True, kw_only=True):
     threads_per_run: int = 1  # above 1, a lone run is faster and many runs are slower
     max_batch_size: int = 32
     load_concurrency: int = 1
-    normalise_on_gpu: bool = False
+    gpu_speed_ups: tuple[GpuSpeedUp, ...] = ()
 
 
 class Device(Record, frozen=True):

@@ -24,7 +24,7 @@ TARGETS = (
     video.recorded_video,
 )
 SWEEP = (sweep.formats, sweep.families, sweep.long_ledger, sweep.command_line)
-ON_A_GPU = (on_a_gpu.normalise_on_gpu, on_a_gpu.prepared_tensors, on_a_gpu.corpus)
+ON_A_GPU = (on_a_gpu.speed_ups, on_a_gpu.prepared_tensors, on_a_gpu.corpus)
 
 
 def throughput(name, workloads, runs):

@@ -13,6 +13,7 @@ import numpy as np
 from tests.benchmarks.harness import Figure, bench, median_seconds
 from tests.benchmarks.peers import CORES, infer, open_session
 from tests.benchmarks.throughput import measure_clearline
+from tests.support.cells import GPU_SPEED_UPS
 from tests.support.corpus import CARD_SESSION_MIB, serve_corpus, serve_corpus_on_card, sizes_past
 from tests.support.graphs import SIDE
 from tests.support.sites import EVIDENCE
@@ -26,14 +27,15 @@ class Arrival(NamedTuple):
     graph: Path
 
 
-def normalise_on_gpu(workloads):
+def speed_ups(workloads):
+    """The rate as each is added to those before it."""
     for name in ("camera", "small", "fleet") if workloads["small"].gpu else ("small",):
-        without, with_key = (
-            measure_clearline(workloads[name], 3, runtime={"normaliseOnGpu": on})["rate"]
-            for on in (False, True)
-        )
-        value = f"{with_key:,.0f} a second against {without:,.0f}: {with_key / without:.2f}×"
-        yield Figure(f"{name} with `normaliseOnGpu`, against without", value)
+        rates = [
+            measure_clearline(workloads[name], 3, runtime={"gpuSpeedUps": GPU_SPEED_UPS[:count]})
+            for count in range(len(GPU_SPEED_UPS) + 1)
+        ]
+        value = ", ".join(f"{each['rate']:,.0f}" for each in rates)
+        yield Figure(f"{name}: plain, then adding {', '.join(GPU_SPEED_UPS)}", value)
 
 
 def prepared_tensors(workloads):
@@ -46,16 +48,16 @@ def prepared_tensors(workloads):
 
 def corpus(workloads):
     gpu = workloads["fleet"].gpu
-    for on in (False, True) if gpu else (False,):
+    for on in ((), GPU_SPEED_UPS) if gpu else ((),):
         with bench(workloads["fleet"]) as site:
             # Serving checks that nothing ran out of memory and that no cell was recycled.
-            budget_mib = serve_corpus_on_card(site, normaliseOnGpu=on) if gpu else _on_host(site)
+            budget_mib = serve_corpus_on_card(site, gpuSpeedUps=on) if gpu else _on_host(site)
             site.stop()
             arrivals = _arrivals(site.directory)
             ours = statistics.median(_evidence_at(each.image) - each.at for each in arrivals)
             serial = _in_own_process(_serial_latency, arrivals, budget_mib, gpu)
         count = len({each.graph for each in arrivals})
-        what = f"{count} bundles under {budget_mib:,} MiB{', with `normaliseOnGpu`' * on}"
+        what = f"{count} bundles under {budget_mib:,} MiB{', sped up' if on else ''}"
         value = f"no out-of-memory failure, no recycle; median {ours:.3f} s against {serial:.3f} s"
         yield Figure(what, value, "a tenth of Serial's", ours <= serial / 10)
 
@@ -77,7 +79,12 @@ def _prepared_rates(workload):
     shape = (BATCH, 3, workload.side, workload.side)
     tensors = np.random.default_rng(workload.seed).standard_normal(shape, np.float32)
     items = [Work({"input": tensor[None]}, prepared=True) for tensor in tensors]
-    settings = CellSettings(providers=(CUDA,), allow_cpu_only=not workload.gpu, threads=CORES)
+    settings = CellSettings(
+        providers=(CUDA,),
+        allow_cpu_only=not workload.gpu,
+        threads=CORES,
+        gpu_speed_ups=GPU_SPEED_UPS,
+    )
 
     with temporary_cache() as cache, Cell(settings, 0 if workload.gpu else None) as cell:
         model = cache.stage(ModelEntry(id="model", uri=str(bundle)))

@@ -7,7 +7,7 @@ import pytest
 
 from clearline.bundles.facts import CUDA
 from tests.support import graphs
-from tests.support.cells import answers, colour_work, heavy_graph, open_cell, staged
+from tests.support.cells import GPU_SPEED_UPS, answers, colour_work, heavy_graph, open_cell, staged
 from tests.support.pixels import ECHOES, assert_echoed, echo_model, mixed_work
 
 # Our own kernel writes through a null pointer, in the context that ONNX Runtime uses too.
@@ -82,7 +82,7 @@ def test_cuda_answers_as_the_cpu_does(gpu_cell, tmp_path, family, count):
             np.testing.assert_allclose(got.detail.tensors[name], tensor, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("gpu_cell", [True], indirect=True)
+@pytest.mark.parametrize("gpu_cell", [GPU_SPEED_UPS], indirect=True)
 @pytest.mark.parametrize("case", ECHOES)
 def test_the_card_normalises_to_the_very_same_tensor(gpu_cell, tmp_path, case):
     model, items = echo_model(tmp_path / "echo", **ECHOES[case]), mixed_work(200)

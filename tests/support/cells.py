@@ -1,16 +1,20 @@
 """Cells, models and work for tests that need no site."""
 
 import hashlib
+from typing import get_args
 
 import numpy as np
 from onnx.helper import make_node
 
 from clearline.bundles.cache import BundleCache
+from clearline.bundles.facts import GpuSpeedUp
 from clearline.executor.cell import Cell
 from clearline.site.config import ModelEntry
 from clearline.work import CellSettings, Work
 from tests.support.graphs import COLOURS, SIDE, make_graph
 from tests.support.pictures import picture
+
+GPU_SPEED_UPS = get_args(GpuSpeedUp)
 
 
 def open_cell(directory, gpu=None, **settings):

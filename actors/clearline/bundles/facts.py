@@ -10,6 +10,7 @@ ProviderPolicy = Literal["requireListed", "preferListed"]
 
 CPU: Provider = "CPUExecutionProvider"
 CUDA: Provider = "CUDAExecutionProvider"
+GpuSpeedUp = Literal["savedGraph", "batches", "pixels"]
 
 
 class ModelFacts(Record, frozen=True, kw_only=True):

@@ -21,6 +21,7 @@ from clearline.work import CellSettings, Loaded
 
 log = logging.getLogger(__name__)
 
+_CPU_SPEED_UPS = ("savedGraph", "batches")
 _TINY_RUN_SECONDS = 0.001  # on the CPU a batch saves only the fixed cost of each call
 
 
@@ -53,9 +54,10 @@ class Loader:
         self._on_gpu = self._gpu is not None
         self._session = functools.partial(Session, model, settings, self._gpu)
         providers = providers_for(model.facts, settings, self._gpu)
-        self._can_save = set(providers) <= {CPU, CUDA}  # TensorRT's engines are not a graph
-        self._tries_pixels = self._on_gpu and settings.normalise_on_gpu and can_take_pixels(model)
-        self._shelf = Shelf(model, providers, hardware.kind, self._tries_pixels)
+        self._speed_ups = settings.gpu_speed_ups if self._on_gpu else _CPU_SPEED_UPS
+        # TensorRT's engines are not a graph.
+        self._can_save = "savedGraph" in self._speed_ups and set(providers) <= {CPU, CUDA}
+        self._shelf = Shelf(model, providers, hardware.kind, sorted(self._speed_ups))
 
     def load(self, max_batch_size: int) -> Resident:
         started = time.perf_counter()
@@ -141,7 +143,7 @@ class Loader:
         return _Opened(session, receipt, first=True)
 
     def _pixel_signature(self, session: Session) -> Signature | None:
-        if self._gpu is None or not self._tries_pixels:
+        if self._gpu is None or "pixels" not in self._speed_ups or not can_take_pixels(self._model):
             return None
         signature = prove_pixels(self._model, session, self._gpu)
         if not signature:
@@ -165,5 +167,5 @@ class Loader:
     def _batching_pays(self, session: Session, probes: Probes) -> bool:
         if session.fixed_batch:
             return session.fixed_batch > 1
-        tiny = probes.run_seconds < _TINY_RUN_SECONDS
-        return self._model.dynamic_batch and (self._on_gpu or tiny)
+        pays = self._on_gpu or probes.run_seconds < _TINY_RUN_SECONDS
+        return pays and self._model.dynamic_batch and "batches" in self._speed_ups

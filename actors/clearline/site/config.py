@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, UnsetType
 
-from clearline.bundles.facts import CPU, CUDA, Provider
+from clearline.bundles.facts import CPU, CUDA, GpuSpeedUp, Provider
 from clearline.records import Document, Positive
 from clearline.vision.limits import IMAGE_SUFFIXES
 from clearline.vision.rule_types import DecisionRules
@@ -59,7 +59,7 @@ class Runtime(Document, frozen=True):
     cpu_cells: Amount = 1  # CPU cells on each such node
     executor_cells_per_gpu: Literal[1] = 1  # always one
     load_concurrency_per_gpu: Amount = 1  # models that a cell may be loading at once
-    normalise_on_gpu: bool = False  # upload 8-bit pixels; it has not run on a real card
+    gpu_speed_ups: tuple[GpuSpeedUp, ...] = ()  # none of them has run on a real card
 
     @property
     def wanted(self) -> tuple[Provider, ...]:

@@ -41,7 +41,7 @@ def nvml(monkeypatch):
 
 @pytest.fixture
 def gpu_cell(tmp_path, nvml):
-    with open_cell(tmp_path, gpu=0) as cell:
+    with open_cell(tmp_path, gpu=0, gpu_speed_ups=("savedGraph", "batches")) as cell:
         yield cell
 
 

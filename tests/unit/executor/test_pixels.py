@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
+from clearline.bundles.layout import derived_directory
 from clearline.executor import pixels
 from clearline.executor.sessions import Session
 from clearline.work import Work
 from tests.support.cells import (
+    GPU_SPEED_UPS,
     answers,
     best_labels,
     colour_work,
@@ -21,7 +23,7 @@ from tests.support.pixels import ECHOES, assert_echoed, echo_model, mixed_work
 
 @pytest.fixture
 def pixel_cell(tmp_path, nvml):
-    with open_cell(tmp_path, gpu=0, normalise_on_gpu=True) as cell:
+    with open_cell(tmp_path, gpu=0, gpu_speed_ups=GPU_SPEED_UPS) as cell:
         yield cell
 
 
@@ -62,9 +64,17 @@ def test_a_canvas_that_8_bits_would_round_stays_on_the_cpu(pixel_cell, tmp_path,
 
 def test_it_is_off_unless_asked_for_and_on_a_cpu_cell(gpu_cell, tmp_path, colour, bound):
     answers(gpu_cell, colour, colour_work(2))
-    with open_cell(tmp_path, normalise_on_gpu=True) as cpu_cell:
+    with open_cell(tmp_path, gpu_speed_ups=GPU_SPEED_UPS) as cpu_cell:
         answers(cpu_cell, colour, colour_work(2))
     assert not bound
+
+
+def test_by_default_a_gpu_runs_the_plain_graph_on_one_image(tmp_path, nvml, colour, bound, runs):
+    with open_cell(tmp_path, gpu=0) as cell:
+        answers(cell, colour, colour_work(20))
+    assert set(runs.sizes) == {1}
+    assert not bound
+    assert not list(derived_directory(colour.directory).rglob("graph.onnx"))
 
 
 def test_each_size_is_bound_once_and_a_reload_proves_nothing_again(pixel_cell, colour, bound, runs):

@@ -55,7 +55,7 @@ def cell_settings(config: SiteConfig, threads: int, *, gpu: bool) -> CellSetting
         threads=threads,
         max_batch_size=config.scheduler.max_batch_size,
         load_concurrency=runtime.load_concurrency_per_gpu,
-        normalise_on_gpu=runtime.normalise_on_gpu,
+        gpu_speed_ups=runtime.gpu_speed_ups,
     )
 
 
