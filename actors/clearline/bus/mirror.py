@@ -8,6 +8,7 @@ from clearline.bus.port import SitePort
 from clearline.bus.reports import timestamp
 from clearline.ledger.outbox import Outgoing
 from clearline.site.config import DecisionSignal, Route
+from clearline.sources.content import changed_ms
 from clearline.vision.rule_paths import PathError, find
 
 FRESH_MS = 5_000
@@ -18,6 +19,7 @@ class Mirror:
         self._connection = connection
         self._site = site
         self._signals: dict[str, Sequence[DecisionSignal]] = {}
+        self._not_clear_at: dict[str, int] = {}  # when each route's newest such image arrived
 
     def configure(self, routes: Iterable[Route]) -> None:
         self._signals = {route.id: route.outputs.decision_signals for route in routes}
@@ -26,8 +28,17 @@ class Mirror:
         """A signal reads as the present, so a result from a backlog sends none."""
         since_ms = max(connected_ms, now_ms() - FRESH_MS)
         for row in rows:
-            if row.committed_ms >= since_ms and (signals := self._signals.get(row.route)):
+            signals = self._signals.get(row.route)
+            if signals and not self._is_outdated_clear(row) and row.committed_ms >= since_ms:
                 self._send(row, signals)
+
+    def _is_outdated_clear(self, row: Outgoing) -> bool:
+        """A retry decides an image after later ones. A time in the future is no guide."""
+        arrived_ms = changed_ms(row.stat)
+        overtaken = arrived_ms < self._not_clear_at.get(row.route, 0) <= now_ms()
+        if row.outcome != "CLEAR" and not overtaken:
+            self._not_clear_at[row.route] = arrived_ms
+        return overtaken and row.outcome == "CLEAR"
 
     def _send(self, row: Outgoing, signals: Sequence[DecisionSignal]) -> None:
         result = self._connection.format.decode(row.payload).body

@@ -152,3 +152,12 @@ def complete_again(db: Database, job: Job, generation: Generation, now: int) -> 
         "SELECT 1 FROM incidents WHERE job = ? AND what = ?", (job.id, again)
     ).fetchone():
         jobs.note_incident(db, job.id, now, again)
+
+
+def repin(db: Database, job: Job, generation: Generation) -> None:
+    """Its state stays, so no trigger moves its tally."""
+    db.execute("UPDATE jobs SET generation = ? WHERE id = ?", (generation.id, job.id))
+    db.executemany(
+        "INSERT INTO tallies VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET jobs = jobs + ?3",
+        [(job.state, job.generation, -1), (job.state, generation.id, 1)],
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from clearline.ledger import edges, identity, jobs
 from clearline.ledger.database import Database
-from clearline.ledger.generations import Generation
+from clearline.ledger.generations import Generation, Generations
 from clearline.ledger.jobs import Job
 from clearline.messages import Admission, Known
 from clearline.records import to_json
@@ -134,8 +134,15 @@ def _repeat(
 ) -> None:
     db.execute("UPDATE jobs SET stat = ? WHERE id = ?", (admission.file.stat, earlier.id))
     if earlier.state in UNFINISHED:
-        return
-    if earlier.error_code in UNSEEN_INPUT or (earlier.ending in LEFT_BY_FAULT and arrived_anew):
+        if _root_has_changed(db, earlier, generation):  # or it would wait where no image is
+            edges.repin(db, earlier, generation)
+    elif earlier.error_code in UNSEEN_INPUT or (earlier.ending in LEFT_BY_FAULT and arrived_anew):
         edges.run_again(db, earlier, generation, now, "the image arrived again")
     else:
         edges.complete_again(db, earlier, generation, now)
+
+
+def _root_has_changed(db: Database, job: Job, generation: Generation) -> bool:
+    if job.generation == generation.id:
+        return False
+    return Generations(db)[job.generation].route.root != generation.route.root

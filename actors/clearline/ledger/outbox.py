@@ -6,6 +6,7 @@ from typing import NamedTuple
 from clearline.ledger import jobs
 from clearline.ledger.database import LISTED, Database, listed
 from clearline.ledger.jobs import Job
+from clearline.vision.outputs import Verdict
 
 
 class Outgoing(NamedTuple):
@@ -17,12 +18,15 @@ class Outgoing(NamedTuple):
     committed_ms: int
     topic: str
     payload: bytes
+    outcome: Verdict
+    stat: str  # of the image, when it last arrived
 
 
 def pending(db: Database, most: int) -> list[Outgoing]:
     rows = db.execute(
-        """SELECT outbox.job, inference_id, route, queued_ms, topic, payload FROM outbox
-        CROSS JOIN jobs ON jobs.id = outbox.job
+        """SELECT outbox.job, inference_id, route, queued_ms, topic, payload, outcome, stat
+        FROM outbox CROSS JOIN jobs ON jobs.id = outbox.job
+        JOIN results ON results.id = jobs.result
         JOIN generations ON generations.id = jobs.generation
         WHERE state = 'PUBLISH_PENDING' ORDER BY outbox.job LIMIT ?""",
         (most,),
@@ -41,8 +45,10 @@ def publish_again(db: Database, repeated: Sequence[int], now: int) -> None:
 
 
 def size(db: Database) -> tuple[int, int]:
-    """Rows and bytes."""
-    query = "SELECT count(*), coalesce(sum(length(payload)), 0) FROM outbox"
+    """Rows and bytes that wait for the broker, and not for a route's folder to take evidence."""
+    query = """SELECT count(*), coalesce(sum(length(payload)), 0)
+        FROM jobs CROSS JOIN outbox ON outbox.job = jobs.id
+        WHERE state IN ('PUBLISH_PENDING', 'PUBLISH_EXHAUSTED')"""
     rows, size = db.execute(query).fetchone()
     return rows, size
 

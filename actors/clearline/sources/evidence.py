@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -57,6 +58,12 @@ class Sidecars:
             changes.move(sidecar, aside, working_name(image, inference_id, b"partial"))
             changes.sync()
         return inference_id is not None
+
+    def set_aside_unless_of(self, image: bytes, sha256: str) -> None:
+        """A sidecar states the digest of the bytes that it judged."""
+        with suppress(OSError, ClearlineError):  # the next install tries again, and says why not
+            if sha256.encode() not in content.read(plain_name(image), _MAX_BYTES):
+                self.set_aside(image)
 
     def make_way(self, image: bytes) -> None:
         if not self.set_aside(image):

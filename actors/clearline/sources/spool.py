@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from wcmatch import glob
 
@@ -121,9 +120,8 @@ class Spool:
             self._unproven[path] = (signature, sha256)
         if known and known.sha256 == sha256:
             proof = proof or Proof(marker=known.marker)  # these bytes have been proved before
-        elif known:
-            with suppress(OSError):  # installing the next evidence tries again, and says why not
-                self._sidecars.set_aside(self.root + path)  # it describes the earlier version
+        else:
+            self._sidecars.set_aside_unless_of(self.root + path, sha256)
         if not proof:
             return
         proof.check(status.st_size, sha256)

@@ -110,9 +110,10 @@ class TriggerWorker(Worker):
         name = f"{sha256[:2]}/{sha256}{image_suffix(data)}"
         file = Known(self._write(self.root.path + name.encode(), data), sha256, None)
         capture = Capture(correlation_id=trigger.correlation_id)
-        if claim:
-            original = paths.normalised(claim.relative_path).decode()
-            source = capture.source("reference", original, len(data), sha256)
+        if claim and (root := _file_root(self.assignment.route)):
+            original = paths.normalised(claim.relative_path)
+            self.sidecars.set_aside_unless_of(root + original, sha256)
+            source = capture.source("reference", original.decode(), len(data), sha256)
         else:
             source = capture.source("inline", name, len(data), sha256)
         return Admission(name.encode(), file, source)

@@ -155,8 +155,11 @@ class Worker:
             raise ClearlineError("ROOT_UNREACHABLE", self.unreachable)
 
     def _check_writable(self) -> None:
+        """Only where new images would go: an older job may be bound for a replaced archive."""
+        actions = self.assignment.route.completion
+        in_use = (self.root.directory, actions.archive_dir, actions.failed_dir)
         for directory, size in list(self._suspects.items()):
-            if why := why_unwritable(directory, size, self.route_id):
+            if directory in in_use and (why := why_unwritable(directory, size, self.route_id)):
                 self.unwritable = why
                 return
             del self._suspects[directory]

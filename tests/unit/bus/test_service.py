@@ -30,6 +30,11 @@ from tests.support.waiting import eventually
 ADHOC = Route("adhoc", "m", TriggerSource(subscribe=("inspect",), max_inline_bytes=10))
 
 
+def outgoing(job, payload, committed_ms, outcome="HOLD", arrived_ms=0):
+    stat = f"1:1:0:{arrived_ms * 10**6}"
+    return Outgoing(job, "id", "adhoc", committed_ms, "out", payload, outcome, stat)
+
+
 class HeldSite:
     def __init__(self, broker, routes):
         self.config = SiteConfig(bus=Bus(broker.url, DEVICE, state_every_secs=1e6), routes=routes)
@@ -241,7 +246,7 @@ def test_an_outage_holds_the_newest_events_every_alarm_and_the_whole_outbox(brok
             bus.notify(Event("disk-pressure", "warning", None, "low", {}, active))
         for number in range(1000):
             bus.notify(Event("input-rejected", "warning", None, "é" * 600, {"number": number}))
-        site.rows = [Outgoing(job, "id", "adhoc", now_ms(), "out", b"x") for job in range(600)]
+        site.rows = [outgoing(job, b"x", now_ms()) for job in range(600)]
 
     async def reconnect():
         async with serving(broker, before=during_the_outage) as site:
@@ -263,7 +268,7 @@ def test_a_result_is_sent_again_if_its_confirmation_cannot_be_committed(broker, 
             raise OSError("the disk is full")
 
         site.confirm = fail_once
-        site.rows = [Outgoing(1, "id", "adhoc", 0, "out", b"result")]
+        site.rows = [outgoing(1, b"result", 0)]
 
     async def publish():
         async with serving(broker, before=fill_the_disk) as site:
@@ -280,7 +285,7 @@ def test_a_failed_result_mirrors_its_single_values_as_bad(broker, peer):
     payload = peer.format.encode(Message("x", {"status": "FAILED", "pass": False}))
 
     def fail(bus, site):
-        site.rows = [Outgoing(1, "id", "adhoc", now_ms() + 600_000, "out", payload)]
+        site.rows = [outgoing(1, payload, now_ms() + 600_000)]
 
     async def publish():
         async with serving(broker, route, before=fail) as site:
@@ -291,6 +296,28 @@ def test_a_failed_result_mirrors_its_single_values_as_bad(broker, peer):
     (signal,) = peer.bodies(f"{OWN}/adhoc/data/#")
     (sample,) = signal["samples"]
     assert (signal["signal"]["id"], sample["value"], sample["quality"]) == ("pass", False, "BAD")
+
+
+def test_an_older_images_clear_never_follows_a_newer_ones_fail_in_the_mirror(broker, peer):
+    signals = (DecisionSignal("arrived", "$.arrived"),)
+    route = Route("adhoc", "m", TriggerSource(), outputs=RouteOutputs(decision_signals=signals))
+    soon = now_ms() + 600_000  # as an arrival, it is from before the clock was set back
+    decided = [("FAIL", 30), ("HOLD", 10), ("CLEAR", 20), ("CLEAR", 50), ("CLEAR", 40)]
+    decided += [("FAIL", soon), ("CLEAR", 60), ("FAIL", 80), ("CLEAR", 70)]
+
+    def decide(bus, site):
+        for job, (outcome, arrived) in enumerate(decided):
+            payload = peer.format.encode(Message("x", {"status": "SUCCEEDED", "arrived": arrived}))
+            site.rows.append(outgoing(job, payload, soon, outcome, arrived))
+
+    async def publish():
+        async with serving(broker, route, before=decide) as site:
+            await until(lambda: not site.rows)
+            await catch_up(peer)
+
+    asyncio.run(publish())
+    mirrored = [signal["samples"][0]["value"] for signal in peer.bodies(f"{OWN}/adhoc/data/#")]
+    assert mirrored == [30, 10, 50, 40, soon, 60, 80]
 
 
 def test_a_flood_of_broadcasts_is_answered_once(broker, peer, monkeypatch):

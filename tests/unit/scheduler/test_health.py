@@ -18,12 +18,20 @@ from tests.support.still_site import facts, in_a_loop, still_site
 
 MIB = 1 << 20
 
+BUS = {"url": "mqtt://127.0.0.1:1"}
+
 
 def changes(site):
     """The alarms that were raised (+) and cleared (-) since the last look."""
     found = [f"{'+' if e.active else '-'}{e.type}" for e in site.events if e.active is not None]
     site.events.clear()
     return sorted(found)
+
+
+def fill_outbox(site, count, state, size):
+    site.enqueue(count, state=state)
+    insert = "INSERT OR IGNORE INTO outbox SELECT id, 0, 0, 'topic', zeroblob(?) FROM jobs"
+    site.db.execute(insert, (size,))
 
 
 async def after(site, secs=1):
@@ -157,14 +165,22 @@ async def test_a_low_disk_holds_intake_until_it_is_well_above_the_floor(tmp_path
 )
 @in_a_loop
 async def test_the_outbox_warns_at_four_fifths_and_holds_intake_when_full(tmp_path, limit, size):
-    async with still_site(tmp_path, publish=limit) as site:
-        insert = "INSERT INTO outbox (job, topic, payload) VALUES (?, 'topic', zeroblob(?))"
+    async with still_site(tmp_path, publish=limit, bus=BUS) as site:
         expected = {8: ["+publish-backlog"], 10: ["+route-degraded"]}
         for job in range(1, 11):
-            site.db.execute(insert, (job, size))
+            fill_outbox(site, 1, "PUBLISH_PENDING", size)
             assert await after(site) == expected.get(job, [])
         site.db.execute("DELETE FROM outbox")
         assert await after(site) == ["-publish-backlog", "-route-degraded"]
+
+
+@pytest.mark.parametrize(("state", "bus"), [("CLEANUP_FAILED", BUS), ("PUBLISH_PENDING", None)])
+@in_a_loop
+async def test_results_that_no_broker_is_holding_up_leave_intake_open(tmp_path, state, bus):
+    async with still_site(tmp_path, publish={"outboxCapacity": 10}, bus=bus) as site:
+        fill_outbox(site, 10, state, 1)
+        await site.beat()
+        assert site.scheduler.sources.held is None
 
 
 @in_a_loop

@@ -7,10 +7,12 @@ import pytest
 from clearline.errors import ClearlineError
 from clearline.ledger import jobs, outbox
 from clearline.ledger.results import ResultFilter
+from clearline.messages import Admission, Admit, Capture, Known
 from clearline.scheduler.clients.holds import Held
 from clearline.scheduler.routing.catalog import Listing
 from clearline.site.config import ModelEntry
 from clearline.states import State
+from tests.support.sites import spool_route
 from tests.support.still_site import facts, in_a_loop, still_site
 
 MIB = 1 << 20
@@ -140,9 +142,47 @@ async def test_the_overview_shows_a_model_that_is_still_loading(tmp_path):
 async def test_news_of_a_result_that_was_given_up_leaves_it_for_a_retry(tmp_path):
     async with still_site(tmp_path, publish={"maxAttempts": 1}) as site:
         site.enqueue(state="PUBLISH_PENDING")
+        site.db.execute("INSERT INTO results VALUES (1, 1, 1, 1, 'CLEAR', NULL, 0)")
+        site.db.execute("UPDATE jobs SET result = 1")
         site.db.execute("INSERT INTO outbox VALUES (1, 0, 0, 'topic', x'00')")
         for _ in range(2):
             await site.verbs.count_attempt([1], "no acknowledgement")
         await site.verbs.confirm([1])
         await site.verbs.retry_publication()
         assert [each.job for each in outbox.pending(site.db, 10)] == [1]
+
+
+@pytest.mark.parametrize("root", ["spool/line", "moved"])
+@in_a_loop
+async def test_a_waiting_job_changes_generation_only_to_follow_its_image(tmp_path, root):
+    admission = Admission(b"a", Known("", "0", None), Capture().source("spool", "a", 1, "0"))
+    async with still_site(tmp_path) as site:
+        state = site.routes["line"]
+        await site.scheduler.intake.admit(Admit(1, "line", state.config.root, [admission], [], []))
+        site.reconfigure([spool_route(source={"root": root}, priority=5)])
+        site.activate("line", facts())
+        await site.scheduler.intake.admit(Admit(1, "line", state.config.root, [admission], [], []))
+        [job] = jobs.select(site.db, "")
+        assert job.generation == (2 if root == "moved" else 1)
+        assert jobs.tallies(site.db) == [(State.READY, job.generation, 1)]
+
+
+@pytest.mark.parametrize(
+    ("completion", "model", "generation"),
+    [
+        ({"archiveDir": "spare"}, "0", 2),
+        ({"archiveDir": "spare"}, "1", 1),
+        ({"onSuccess": "delete"}, "0", 1),
+    ],
+)
+@in_a_loop
+async def test_a_retry_sends_a_failed_move_to_todays_folder_and_changes_nothing_else(
+    tmp_path, completion, model, generation
+):
+    async with still_site(tmp_path) as site:
+        site.enqueue(state="CLEANUP_FAILED")
+        site.db.execute("UPDATE jobs SET ending = 'COMPLETED'")
+        site.reconfigure([spool_route(completion=completion)])
+        site.activate("line", facts(model))
+        await site.verbs.retry_cleanup()
+        assert jobs.tallies(site.db) == [(State.CLEANUP_FAILED, generation, 1)]

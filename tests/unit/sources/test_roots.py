@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from clearline.errors import ClearlineError
-from clearline.messages import FileWork
+from clearline.messages import Assignment, FileWork
 from clearline.sources import content
 from clearline.sources.reading import Reader
 from tests.support.desk import tree
@@ -81,6 +81,18 @@ def test_an_unwritable_archive_pauses_intake_until_it_is_mended(desk):
     desk.done.unlink()
     desk.drain()
     assert (tree(desk.spool), len(tree(desk.done))) == ({}, 6)
+
+
+def test_intake_resumes_when_a_reload_replaces_an_unwritable_archive(desk):
+    judged(desk)
+    desk.done.write_bytes(b"in the way")
+    desk.settle()
+    desk.activate(archiveDir="spare")
+    desk.worker.assign(Assignment(desk.route, True, None), desk.discovery)
+    assert len(desk.settle()) == 1
+    desk.drop("b.png", b"two")
+    desk.walk()
+    assert desk.paths() == ["a.png", "b.png"]
 
 
 def test_a_cell_is_told_why_a_file_cannot_be_read(tmp_path):

@@ -65,6 +65,15 @@ def test_a_producer_may_rewrite_or_delete_its_file_once_it_is_accepted(desk):
     assert_evidence_is_true(desk.spool, desk.done)
 
 
+def test_a_producer_that_reuses_a_name_never_finds_the_last_images_evidence(desk):
+    [first] = offer(desk, reference(desk, "a.png"))
+    finish(desk)
+    offer(desk, reference(desk, "a.png"))
+    assert list(tree(desk.spool)) == ["a.png", "a.png" + EVIDENCE]
+    offer(desk, reference(desk, "a.png", b"two"))
+    assert list(tree(desk.spool)) == ["a.png", f"a.png.{first}{EVIDENCE}"]
+
+
 @pytest.mark.parametrize("action", ["archive", "delete", "retainInPlace"])
 def test_a_staged_file_stays_until_no_job_needs_it(new_desk, action):
     desk = new_desk("trigger", source={"fileRoot": "spool"}, completion={"onSuccess": action})

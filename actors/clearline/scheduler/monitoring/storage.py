@@ -47,7 +47,7 @@ class Storage:
         """Why intake must pause."""
         if self._disk_is_low:
             return self._disk_message()
-        if self.outbox_share >= 1:
+        if self.outbox_share >= 1 and self._context.config.bus:
             return f"the outbox is full, with {self.outbox_rows} results"
         return None
 

@@ -7,9 +7,11 @@ from functools import partial
 from clearline import views
 from clearline.errors import ClearlineError
 from clearline.ledger import edges, intake, jobs, outbox
+from clearline.ledger.generations import Generation
 from clearline.ledger.jobs import Job
 from clearline.messages import Trigger
 from clearline.results import Result
+from clearline.scheduler.jobs.settlement import action_for
 from clearline.scheduler.verbs.base import VerbGroup
 from clearline.states import SETTLING, SOURCES_TURN, State
 
@@ -74,6 +76,7 @@ class JobVerbs(VerbGroup):
     ) -> views.Cleaned:
         numbers = self._generations(route, inference_id)
         failed = self._in_state(State.CLEANUP_FAILED, numbers, inference_id)
+        await self._context.commits.submit(partial(self._use_todays_folders, failed))
         await self._settle_now(failed)
         still_failed = set(_ids(self._still_in(failed, [State.CLEANUP_FAILED, *SOURCES_TURN])))
         return views.Cleaned(sorted(set(_ids(failed)) - still_failed), sorted(still_failed))
@@ -119,6 +122,14 @@ class JobVerbs(VerbGroup):
                 intake.admit_again(self._db, generation, job, now)
         return _ids([*waiting, *left])
 
+    def _use_todays_folders(self, failed: list[Job]) -> None:
+        """A reload may have replaced an archive that will never take them."""
+        for job in self._still_in(failed, [State.CLEANUP_FAILED]):
+            pinned = self._context.generations[job.generation]
+            state = self._site.routes.get(pinned.route.id)
+            if state and state.active and _treat_alike(pinned, state.active, job):
+                edges.repin(self._db, job, state.active)
+
     async def _settle_now(self, failed: list[Job]) -> None:
         if failed:
             await self._context.commits.submit(lambda: edges.hasten(self._db, failed, 0))
@@ -141,6 +152,14 @@ class JobVerbs(VerbGroup):
 
     def _in_state(self, state: State, numbers: list[int], inference_id: str | None) -> list[Job]:
         return _only(jobs.in_state(self._db, state, numbers), inference_id)
+
+
+def _treat_alike(one: Generation, other: Generation, job: Job) -> bool:
+    first, second = (
+        (each.judge, each.route.source, action_for(job, each.route.completion))
+        for each in (one, other)
+    )
+    return first == second
 
 
 def _only(found: list[Job], inference_id: str | None) -> list[Job]:
