@@ -18,12 +18,15 @@ class Window(NamedTuple):
     cursor: int  # the last result that was looked at
 
 
-def ended_before(db: Database, moment_ms: int, after: int, most: int) -> Window | None:
-    """Jobs from the next few results, which stand in order of time. None once they are newer."""
+def ended_before(db: Database, moment_ms: int, now: int, after: int, most: int) -> Window | None:
+    """Jobs from the next few results, which stand in order of time. None once they are newer.
+
+    Results dated after `now` came from a clock that ran ahead, and are passed over.
+    """
     rows = db.execute(
         """SELECT id, job FROM (SELECT * FROM results WHERE id > ? ORDER BY id LIMIT ?)
-        WHERE at_ms < ? ORDER BY id""",
-        (after, most, moment_ms),
+        WHERE at_ms NOT BETWEEN ? AND ? ORDER BY id""",
+        (after, most, moment_ms, now),
     ).fetchall()
     if not rows:
         return None

@@ -98,6 +98,19 @@ async def test_a_job_goes_with_all_its_rows_after_ledger_days_and_its_archive_st
 
 
 @in_a_loop
+async def test_results_from_a_clock_that_ran_ahead_do_not_stop_the_pruning(tmp_path):
+    async with still_site(tmp_path, ROUTES) as site:
+        site.db.execute("PRAGMA synchronous = OFF")
+        site.now += 5000 * DAY
+        for number in range(300):
+            record(site, f"{number}", moved_to=site.done(), files=False)
+        site.now -= 5000 * DAY
+        record(site, "after", moved_to=site.done(), files=False)
+        await after(site, 91)
+        assert names(site) == [f"{number}" for number in range(300)]
+
+
+@in_a_loop
 async def test_every_job_that_judged_the_bytes_in_a_spool_stays_as_long_as_they_do(tmp_path):
     async with still_site(tmp_path, ROUTES) as site:
         record(site, "latest.png", data=b"overwritten since")

@@ -79,7 +79,9 @@ class Housekeeping:
         context = self._context
         moment = context.now_ms() - round(days * DAY_SECS * 1000)
         while not context.stopping and (
-            window := retention.ended_before(context.db, moment, self._cursors[chore], _STEP_JOBS)
+            window := retention.ended_before(
+                context.db, moment, context.now_ms(), self._cursors[chore], _STEP_JOBS
+            )
         ):
             self._cursors[chore] = window.cursor
             yield window.jobs
