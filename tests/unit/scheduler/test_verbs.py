@@ -9,6 +9,7 @@ from clearline.ledger import jobs, outbox
 from clearline.ledger.results import ResultFilter
 from clearline.messages import Admission, Admit, Capture, Known
 from clearline.scheduler.clients.holds import Held
+from clearline.scheduler.planner.planning import LoadModel, plan
 from clearline.scheduler.routing.catalog import Listing
 from clearline.site.config import ModelEntry
 from clearline.states import State
@@ -186,3 +187,25 @@ async def test_a_retry_sends_a_failed_move_to_todays_folder_and_changes_nothing_
         site.activate("line", facts(model))
         await site.verbs.retry_cleanup()
         assert jobs.tallies(site.db) == [(State.CLEANUP_FAILED, generation, 1)]
+
+
+@in_a_loop
+async def test_a_clock_that_is_set_back_does_not_starve_a_cold_lane(tmp_path):
+    routes = [spool_route("busy"), spool_route("cold")]
+    async with still_site(tmp_path, routes, scheduler={"maxResidentModels": 1}) as site:
+        lanes, settings = site.scheduler.lanes, site.context.config.scheduler
+        site.activate("cold", cold := facts("1"))
+        site.enqueue(route="cold")
+        lanes.take(lanes.lines(lanes.backlogs(), site.now)[cold.digest], 1)
+        site.now -= 3600
+        site.make_resident(facts())
+        site.now += settings.hot_ttl_secs + 1
+        site.enqueue(route="busy")
+
+        lines = lanes.lines(lanes.backlogs(), site.now)
+        waiting = [
+            line.lane(1, 100, site.now, resident=digest != cold.digest)
+            for digest, line in lines.items()
+        ]
+        actions, _ = plan(waiting, site.scheduler.fleet.live(), settings, site.now, 1)
+        assert [each.digest for each in actions if isinstance(each, LoadModel)] == [cold.digest]

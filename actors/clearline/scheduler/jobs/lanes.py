@@ -81,7 +81,8 @@ class Lanes:
         models = self._models
         lines = {digest: Line(models.tracked[digest], [], []) for digest in models.wanted}
         line_of: dict[int, Line] = {}
-        ranked = sorted(backlogs, key=lambda b: b.standing.rank(TURN_SECS, now), reverse=True)
+        ranked = [Backlog(b.generation, b.queued, b.standing.as_of(now)) for b in backlogs]
+        ranked.sort(key=lambda backlog: backlog.standing.rank(TURN_SECS, now), reverse=True)
         for backlog in ranked:
             facts = backlog.generation.facts
             line = lines.get(facts.digest) or Line(models.of(facts), [], [])

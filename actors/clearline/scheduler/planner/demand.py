@@ -16,6 +16,11 @@ class Standing(NamedTuple):
     served_at: float  # when it last had a batch
     priority: int
 
+    def as_of(self, now: float) -> "Standing":
+        """A time after `now` is from before the clock was set back, so it is long ago."""
+        oldest, served_at = (0.0 if at > now else at for at in (self.oldest, self.served_at))
+        return Standing(oldest, served_at, self.priority)
+
     def overdue_at(self, patience: float) -> float:
         return max(self.oldest, self.served_at) + patience / weight(self.priority)
 
