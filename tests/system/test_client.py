@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -52,6 +54,18 @@ def test_a_verb_takes_one_route_and_an_empty_name_is_not_every_route(site, verb)
     assert "NOT_FOUND" in clearline_here(verb, "", expect=1).stderr
     assert not any(route.paused for route in site.client.status().instances)
     assert command(f"{verb} line").stdout == command(f"{verb} --route line").stdout != ""
+
+
+def test_status_gives_each_route_as_the_bus_does():
+    routes = answer("status")["instances"]
+    assert [route["instance"] for route in routes] == ["line", "swapped", "adhoc"]
+    assert not any(route["attributes"]["paused"] for route in routes)
+
+
+def test_a_program_that_never_closes_its_site_ends_quietly():
+    program = "import clearline; site = clearline.connect(); print(site.get_models().total)"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert (ended.stdout, ended.stderr) == (b"2\n", b"")
 
 
 def test_jobs_are_listed_by_page_and_replayed_through_another_model(site):

@@ -1,5 +1,6 @@
 """Finding the Ray that runs a site, and sharing this process's one connection to it."""
 
+import atexit
 import os
 import socket
 import threading
@@ -38,6 +39,8 @@ def attach(
             driver.require_same_cluster(address)
         else:
             _connection.enter_context(driver.connected(address, token, NAMESPACE, as_owner))
+            atexit.register(_connection.close)  # later, Ray can no longer import what it needs
+            _connection.callback(atexit.unregister, _connection.close)
         _users += 1
     try:
         yield
