@@ -15,8 +15,16 @@ class ClassificationHead(Head):
         self._params = params
         self._labels = params.names
         raw = params.activation == "none"
-        every_label = params.top_k >= len(self._labels) and params.score_threshold == 0
-        self.vocabulary = Vocabulary("classification", self._labels, every_label, params.top_k, raw)
+        keeps_all = params.score_threshold == 0
+        every_label = keeps_all and params.top_k >= len(self._labels)
+        self.vocabulary = Vocabulary(
+            "classification",
+            self._labels,
+            every_label,
+            params.top_k,
+            raw,
+            never_empty=keeps_all and not raw,
+        )
 
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:
         return {self._params.output_name: (len(self._labels),)}

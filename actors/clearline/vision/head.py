@@ -29,6 +29,7 @@ class Head(ABC):
     """Its methods take finite arrays, in the order and the shapes of `expects`."""
 
     vocabulary: Vocabulary
+    min_pixels = 0  # in a grid with fewer, it could never find anything
 
     @abstractmethod
     def expects(self, canvas: Size | None) -> Mapping[str | None, Shape]:

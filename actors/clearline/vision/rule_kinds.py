@@ -15,6 +15,7 @@ class Vocabulary(NamedTuple):
     top_k: int | None = None
     raw_scores: bool = False  # they need not lie within 0 to 1
     summary: bool = False  # an anomaly has one
+    never_empty: bool = False  # some class is in each result
 
 
 class Kind(NamedTuple):

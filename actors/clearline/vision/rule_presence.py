@@ -9,8 +9,10 @@ from clearline.vision.rule_kinds import Vocabulary
 from clearline.vision.rule_paths import PathError, steps_of
 
 
-def check_presence(path: str, vocabulary: Vocabulary) -> None:
+def check_presence(path: str, op: str | None, vocabulary: Vocabulary) -> None:
     match steps_of(path):
+        case [jsonpath.Fields(fields=["classes"])] if op == "exists" and vocabulary.never_empty:
+            pass  # it says the same as $.classes[*]
         case [jsonpath.Fields(fields=["classes" | "detections" | "segments"])]:
             raise PathError(f"{path} is the list itself, which is always there; write {path}[*]")
         case [jsonpath.Fields(fields=["segments"]), *rest] if vocabulary.every_label:

@@ -67,7 +67,7 @@ def check_rules(rules: DecisionRules, vocabulary: Vocabulary, raw_outputs: Colle
                 continue
             check_test(test, path, root)
             if test.counts:
-                check_presence(path, vocabulary)
+                check_presence(path, test.op, vocabulary)
         except PathError as error:
             raise _invalid(where, error) from error
 

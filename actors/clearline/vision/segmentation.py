@@ -15,6 +15,7 @@ from clearline.vision.rule_kinds import Vocabulary
 class SegmentationHead(Head):
     def __init__(self, params: SegmentationParams) -> None:
         self._params = params
+        self.min_pixels = params.min_pixels
         if params.mode == "threshold":
             # Class 1 is above the threshold, and class 0 goes unreported.
             self._names: Sequence[str] = ("", params.positive_label or params.names[-1])
@@ -47,7 +48,7 @@ class SegmentationHead(Head):
                 placement.box_around(rows[index], columns[index]) if pixels else None,
             )
             for index in self._reported
-            if (pixels := counts[index]) >= self._params.min_pixels
+            if (pixels := counts[index]) >= self.min_pixels
         }
         return Outputs("segmentation", False, segments=segments)
 

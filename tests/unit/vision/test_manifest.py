@@ -125,6 +125,32 @@ def test_a_label_exists_only_where_it_can_be_left_out(tmp_path, run, name, path,
         assert judge(outputs, model.facts.rules, {}).outcome == outcome
 
 
+def test_a_list_of_classes_may_be_said_to_exist_only_if_it_is_never_empty(tmp_path):
+    rules = {"pass": {"path": "$.classes", "op": "exists"}}
+    describe(graphs.colour_bundle(tmp_path, decisionRules=rules), "sha256:test")
+    for selective in ({"scoreThreshold": 0.5}, {"activation": "none"}):
+        keys = family("classification", labels=COLOURS, **selective)
+        with pytest.raises(ModelError, match=r"RULES_INVALID.*always there"):
+            describe(graphs.colour_bundle(tmp_path, decisionRules=rules, **keys), "sha256:test")
+
+
+def test_min_pixels_may_not_drop_every_segment(tmp_path, run):
+    def model(min_pixels, **keys):
+        keys |= family("segmentation", labels=COLOURS, minPixels=min_pixels)
+        return describe(graphs.segmentation_bundle(tmp_path, **keys), "sha256:test")
+
+    cells = graphs.SIDE**2
+    whole = model(cells)
+    assert list(whole.adapter.interpret(*run(whole, picture())).outputs.segments) == ["green"]
+    with pytest.raises(ModelError, match=r"MANIFEST_INVALID.*minPixels"):
+        model(cells + 1)
+    free = model(
+        cells + 1, outputs=[{"name": "mask", "dtype": "float32", "shape": ["N", 3, "h", "w"]}]
+    )
+    with pytest.raises(ModelError, match=r"OUTPUT_SHAPE_MISMATCH.*minPixels"):
+        free.adapter.interpret(*run(free, picture()))
+
+
 def test_a_huge_grid_is_counted_without_being_built(tmp_path):
     keys = family("detection", numClasses=1, strides=[1] * 8)
     keys["inputs"] = [{**IMAGE, "shape": [1, 3, 10**6, 10**6]}]

@@ -1,5 +1,6 @@
 """A manifest's inputs and outputs, held against its preprocessing, its head and real tensors."""
 
+from math import inf
 from typing import cast
 
 from clearline.bundles.manifest.schema import Manifest, TensorSpecs, invalid
@@ -48,6 +49,8 @@ class Ports:
             item = fit(shape, wanted, lengths)
             if item is None or 0 in (lengths.get("height"), lengths.get("width")):
                 raise _mismatch(name, shape, f"its head reads {_show(wanted)}")
+            if self._misses_everything(lengths):
+                raise _mismatch(name, shape, "`minPixels` is more than that whole grid")
             fitted.append(cast(RealShape, item))
         return fitted
 
@@ -81,8 +84,13 @@ class Ports:
                     f"output {name!r} is {_show(self.outputs[name].shape)}, but by"
                     f" `familyParams` and its labels, each image should give {_show(wanted)}"
                 )
+            if self._misses_everything(lengths):
+                raise invalid(f"`familyParams.minPixels` is more than the whole grid of {name!r}")
             names.append(name)
         return names
+
+    def _misses_everything(self, lengths: dict[str, int]) -> bool:
+        return lengths.get("height", inf) * lengths.get("width", inf) < self._head.min_pixels
 
     @property
     def canvas(self) -> Size | None:
