@@ -123,6 +123,8 @@ def _head(run: Run) -> HeadDraft:
     if not isinstance(params, AnomalyParams | DetectionParams) or not math.isfinite(threshold):
         raise UsageError("PRESET_MISMATCH", "--threshold is a number, for a detector or anomalib")
     if isinstance(params, DetectionParams):
+        if not 0 <= threshold <= 1:
+            raise UsageError("BAD_ARGS", "a detector's --threshold is from 0 to 1, not per cent")
         params = replace(params, score_threshold=threshold)
     return params, read
 

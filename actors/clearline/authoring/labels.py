@@ -85,7 +85,8 @@ def _from_csv(text: str) -> list[str]:
     for index, row in enumerate(csv.reader(StringIO(text.strip().rstrip(",;\r\n"), None))):
         *before, name = [cell.strip() for cell in row if cell.strip()] or [""]
         if before not in ([], [str(index)]):
-            raise ValueError(f"row {index + 1} is not a name, or its index from 0 and a name")
+            wanted = "a name, or its index from 0 and a name; give no heading"
+            raise ValueError(f"row {index + 1} is not {wanted}")
         names.append(name)
     if names and names[0].rpartition(";")[2].lower() in _HEADINGS:
         raise ValueError(f"row 1, {names[0]!r}, may be a heading; remove it, or use a .txt file")

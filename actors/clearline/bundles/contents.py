@@ -29,8 +29,13 @@ class Front(NamedTuple):
                 self.manifest.decode("utf-8-sig"), object_pairs_hook=without_repeats
             )
             return msgspec.convert(parsed, dict[str, object])
+        except UnicodeDecodeError:
+            problem = f"{self.name} is not UTF-8; save it as UTF-8"
+        except json.JSONDecodeError as error:
+            problem = f"{self.name} is not valid JSON: {error}"
         except (ValueError, RecursionError) as error:
-            raise ModelError("MANIFEST_INVALID", f"{self.name}: {error}") from None
+            problem = f"{self.name}: {error}"
+        raise ModelError("MANIFEST_INVALID", problem)
 
     def declared_files(self) -> Mapping[str, str]:
         """The SHA-256 of each file by its path, from a manifest that keeps to its schema."""

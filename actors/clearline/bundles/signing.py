@@ -75,7 +75,11 @@ def sign(draft: Draft, key_file: Path, key_id: str) -> Draft:
     key = _private_key(key_file)
     if draft.front.name == MANIFEST:
         draft = draft.rewritten(keyId=key_id)
-        draft.front.declared_files()  # the schema judges the id
+        try:
+            draft.front.declared_files()  # the schema judges the id
+        except ModelError:
+            problem = f"{key_id!r} cannot be a keyId; give --key-id in ASCII letters, digits, . _ -"
+            raise UsageError("KEY_INVALID", problem) from None
     return draft._replace(front=draft.front._replace(signature=key.sign(draft.front.manifest)))
 
 

@@ -1,5 +1,6 @@
 """Commands that start, check and stop a site."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -55,7 +56,8 @@ def demo(
     print_table(("image", "decision", "rule"), sorted(rows))
     archive = load_site(site_file).routes[0].completion.archive_dir
     print(f"\nThe images and their evidence are in {archive}")
-    print(f"To keep the site running and drop in your own: clearline run {site_file}")
+    command = shlex.join(["clearline", "run", str(site_file)])
+    print(f"To keep the site running and drop in your own: {command}")
     _exit_for(progress)
 
 

@@ -200,6 +200,7 @@ def test_a_draft_whose_graph_is_swapped_fails_its_golden(draft, tmp_path):
         (export({"y": (np.zeros((8, 8, 8)), 1)}), "fcn", {}, "AMBIGUOUS.*--labels"),
         (export({"y": ([0, 0], 1)}, ("N", 64, 64, 3)), "imagenet", {}, "AMBIGUOUS.*--normalize"),
         (export({"y": (0, 40)}), "anomalib", {}, "AMBIGUOUS.*--threshold"),
+        (export({"y": YOLOV8}), "yolov8", {"threshold": 50}, "BAD_ARGS.*--threshold"),
         (export({"y": YOLOV8}), "yolov5", {}, "PRESET_MISMATCH"),
         (export({"y": YOLOV5}), "yolov8", {}, "PRESET_MISMATCH"),
         (export({"y": YOLOV5}), "yolox", {}, "PRESET_MISMATCH"),

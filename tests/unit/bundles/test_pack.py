@@ -87,6 +87,15 @@ def test_a_key_written_twice_is_refused_rather_than_chosen(draft, tmp_path):
         pack(draft, tmp_path / "a.tar")
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"), [("{}".encode("utf-16"), "save it as UTF-8"), (b"", "not valid JSON")]
+)
+def test_a_manifest_that_cannot_be_read_says_why(draft, tmp_path, data, cause):
+    (draft / "manifest.json").write_bytes(data)
+    with refused("MANIFEST_INVALID", cause):
+        pack(draft, tmp_path / "a.tar")
+
+
 def test_a_pack_that_staging_would_refuse_as_a_bomb_is_not_written(draft, tmp_path):
     (draft / "zeros.bin").write_bytes(bytes(2 << 20))
     with refused("ARCHIVE_LIMIT", "do not compress"):

@@ -5,7 +5,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from clearline.bundles.pack import pack
+from clearline.bundles.pack import pack, read_draft
+from clearline.bundles.signing import generate_key, sign
 from clearline.site.config import Secret, Signing, TrustedKey
 from tests.support.archives import (
     digest_of,
@@ -130,3 +131,9 @@ def test_a_user_makes_a_key_then_signs_verifies_and_shows(packed, tmp_path):
     assert (verified["digest"], verified["signature"]) == (digest, "trusted")
     shown = bundle("show", "signed.tar").stdout
     assert all(word in shown for word in (digest, "unchecked", "plant", "model.onnx"))
+
+
+def test_a_key_whose_name_cannot_be_a_key_id_asks_for_one(draft, tmp_path):
+    generate_key(tmp_path / "clé 1.key", tmp_path / "clé 1.pub")
+    with refused("KEY_INVALID", "--key-id"):
+        sign(read_draft(draft / "manifest.json"), tmp_path / "clé 1.key", "clé 1")

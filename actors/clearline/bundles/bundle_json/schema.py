@@ -130,6 +130,8 @@ def read_structure(data: bytes) -> BundleJson:
     require(len(data) <= MAX_BYTES, "", f"is larger than {MAX_BYTES} bytes")
     try:
         document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+    except UnicodeDecodeError:
+        refuse("", "is not UTF-8; save it as UTF-8")
     except RecursionError:
         refuse("", _TOO_DEEP)
     except ValueError as error:
