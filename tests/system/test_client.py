@@ -63,7 +63,12 @@ def test_status_gives_each_route_as_the_bus_does():
 
 
 def test_a_program_that_never_closes_its_site_ends_quietly():
-    program = "import clearline; site = clearline.connect(); print(site.get_models().total)"
+    program = (
+        "import clearline\n"
+        "site = clearline.connect()\n"
+        "def total(): return site.get_models().total\n"  # a cycle: only the last collection ends it
+        "print(total())"
+    )
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert (ended.stdout, ended.stderr) == (b"2\n", b"")
 
