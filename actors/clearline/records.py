@@ -40,6 +40,8 @@ def from_saved_json(data: bytes, kind: type[T]) -> T:
     """For a file from outside, which may have a byte-order mark. Raises only `ValueError`."""
     try:
         return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8; save it as UTF-8") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

@@ -8,7 +8,8 @@ MODELS = ["resnet18", "yolox-nano", "deeplabv3"]
 
 def test_photographs_dropped_into_a_running_site_are_recognised(site, data):
     models = [{"id": name, "uri": str(recipe_bundle(name, data))} for name in MODELS]
-    site.configure([spool_route(name, name) for name in MODELS], models).start()
+    routes = [spool_route(name, name) for name in MODELS]
+    site.configure(routes, models, name="l'atelier d'été").start()  # a name need not be ASCII
     photos = [*data.glob("photos/*.png"), *data.glob("photos/*.jpg")]
     for route in MODELS:
         for photo in photos:

@@ -92,6 +92,8 @@ def test_a_hostile_manifest_is_refused_in_few_words(name, case):
 
 def test_saved_json_may_have_a_byte_order_mark_but_not_endless_nesting():
     assert from_saved_json('["é"]'.encode("utf-8-sig"), list[str]) == ["é"]
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        from_saved_json("[]".encode("utf-16"), object)
     with pytest.raises(ValueError, match="nested too deeply"):
         from_saved_json(b"[" * 60_000, object)
 

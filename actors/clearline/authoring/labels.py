@@ -88,7 +88,7 @@ def _from_csv(text: str) -> list[str]:
             wanted = "a name, or its index from 0 and a name; give no heading"
             raise ValueError(f"row {index + 1} is not {wanted}")
         names.append(name)
-    if names and names[0].rpartition(";")[2].lower() in _HEADINGS:
+    if names and re.split("[;\t]", names[0])[-1].lower() in _HEADINGS:
         raise ValueError(f"row 1, {names[0]!r}, may be a heading; remove it, or use a .txt file")
     return _from_lines(names)
 

@@ -51,9 +51,10 @@ def test_numbers_that_are_not_indexes_are_part_of_the_names(tmp_path):
         ("labels.json", b'{"0": "a", "1": "b", "1": "c"}', "'1' is given twice"),
         ("labels.csv", b"Name\na\nb", "may be a heading"),
         ("labels.csv", b"id;name\n0;a", "may be a heading"),
+        ("labels.csv", b"id\tname\n0\ta", "may be a heading"),
         ("labels.txt", b"a\n" * 1001, "1,001 names"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_an_unclear_label_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

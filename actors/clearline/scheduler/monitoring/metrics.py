@@ -40,4 +40,10 @@ class _Exporter:
         if name not in self._gauges:
             description = name.replace("_", " ")
             self._gauges[name] = Gauge(f"clearline_{name}", description, ("site", *labels))
-        self._gauges[name].set(float(value), {"site": self._context.config.name, **labels})
+        tags = {"site": self._context.config.name, **labels}
+        self._gauges[name].set(float(value), {key: _ascii(tag) for key, tag in tags.items()})
+
+
+def _ascii(tag: str) -> str:
+    """Ray takes no other."""
+    return tag.encode("ascii", "backslashreplace").decode()
