@@ -190,6 +190,24 @@ def test_one_program_visits_two_sites_and_is_left_as_it_was(site, tmp_path):
     assert seen == [str(site.home), str(other.home), str(site.home), "ALREADY_ATTACHED"]
 
 
+def test_a_program_outlives_leaving_while_another_thread_frees_answers(site):
+    script = """
+    import threading, time
+    def free(answers):
+        while answers:
+            answers.pop()
+            time.sleep(0.0005)
+    with attach(state=Path(sys.argv[1])):
+        probe = ray.get_actor("probe")
+        answers = [probe.home.remote() for _ in range(1000)]
+        ray.get(answers)
+        (thread := threading.Thread(target=free, args=[answers])).start()
+    thread.join()
+    print("alive")
+    """
+    assert client(script, site.state) == ["alive"]
+
+
 def test_an_address_needs_the_right_token(site):
     script = """
     for token in "", "wrong", sys.argv[2]:

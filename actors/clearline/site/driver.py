@@ -59,7 +59,7 @@ def connected(address: str, token: Path | None, namespace: str, as_owner: bool) 
         for name, value in _CONSTANTS.items():
             _override(undo, ray_constants, name, value)
         _silence(undo, as_owner)
-        undo.callback(ray.shutdown)
+        undo.callback(_shut_down)
         with _process_left_alone():
             os.environ.update({} if as_owner else _CLIENT)
             if token:
@@ -86,6 +86,14 @@ def _init(address: str, namespace: str, as_owner: bool) -> None:
         raise ClearlineError(
             "SITE_NOT_RUNNING", f"cannot join a Ray at {address}: {cause}"
         ) from None
+
+
+def _shut_down() -> None:
+    """Ray ends the process if any thread frees an object while it can see a closed worker."""
+    core_worker = vars(worker.global_worker).pop("core_worker", None)
+    ray.shutdown()
+    if core_worker:
+        core_worker.shutdown_driver()
 
 
 def _silence(undo: ExitStack, as_owner: bool) -> None:
