@@ -16,6 +16,7 @@ from clearline.vision.limits import MAX_IMAGE_BYTES
 ROOT_UNREACHABLE = "ROOT_UNREACHABLE"
 
 _NO_LONGER_PLAIN = Failure("INPUT_CHANGED", "it is no longer a plain file", "permanent")
+_TOO_SLOW = Failure(ROOT_UNREACHABLE, "its root is slow", "transient")
 
 
 class Reader:
@@ -26,7 +27,8 @@ class Reader:
     async def read(self, root: Path, files: list[FileWork]) -> list[bytes | Failure]:
         reader = self._roots.get(root) or self._roots.setdefault(root, _RootReader(root))
         if reader.silent_secs() < self._timeout_secs:
-            reading = asyncio.wrap_future(reader.thread.submit(reader.read, files))
+            until = time.monotonic() + self._timeout_secs
+            reading = asyncio.wrap_future(reader.thread.submit(reader.read, files, until))
             while (patience := self._timeout_secs - reader.silent_secs()) > 0:
                 await asyncio.wait([reading], timeout=patience)
                 if reading.done():
@@ -47,8 +49,12 @@ class _RootReader:
         since = self._reading_since
         return 0 if since is None else time.monotonic() - since
 
-    def read(self, files: list[FileWork]) -> list[bytes | Failure]:
-        return [self._read_one(file) for file in files]
+    def read(self, files: list[FileWork], until: float) -> list[bytes | Failure]:
+        """What a slow mount leaves unread waits for another batch, or the cell would look hung."""
+        return [
+            self._read_one(file) if not number or time.monotonic() < until else _TOO_SLOW
+            for number, file in enumerate(files)
+        ]
 
     def _read_one(self, file: FileWork) -> bytes | Failure:
         if file.bytes > MAX_IMAGE_BYTES:

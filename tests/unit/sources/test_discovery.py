@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from clearline.errors import InvalidInput
 from clearline.messages import Claim
 from clearline.sources import content
 from tests.support.desk import camera_record, sha256, tree
@@ -198,6 +199,11 @@ def test_whatever_is_no_plain_file_is_refused_once_and_stops_nothing(desk, tmp_p
         ("pipe.png", "NOT_REGULAR_FILE"),
         ("socket.png", "NOT_REGULAR_FILE"),
     ]
+
+
+def test_a_device_is_never_read():
+    with pytest.raises(InvalidInput, match="DEVICE_FILE"):
+        content.read(b"/dev/zero", 1)
 
 
 def test_a_watched_folder_that_becomes_a_link_leads_nowhere(desk, tmp_path):

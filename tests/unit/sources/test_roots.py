@@ -5,12 +5,13 @@ import os
 import shutil
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from clearline.errors import ClearlineError
 from clearline.messages import Assignment, FileWork
-from clearline.sources import content
+from clearline.sources import content, reading
 from clearline.sources.reading import Reader
 from tests.support.desk import tree
 
@@ -119,3 +120,17 @@ def test_a_read_that_hangs_fails_only_its_own_root(tmp_path, monkeypatch):
     finally:
         released.set()
     assert (first.code, second.code, sound) == ("ROOT_UNREACHABLE", "ROOT_UNREACHABLE", True)
+
+
+def test_a_slow_root_gives_a_part_of_the_batch(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def slowly(*_):
+        clock.now += 4
+        return b"one"
+
+    monkeypatch.setattr(reading, "time", clock)
+    monkeypatch.setattr(content, "read", slowly)
+    contents = asyncio.run(Reader(10).read(tmp_path, [FileWork(b"a.png", 3, "")] * 5))
+    assert contents[:3] == [b"one"] * 3
+    assert [failure.code for failure in contents[3:]] == ["ROOT_UNREACHABLE"] * 2
