@@ -1,10 +1,14 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import clearline  # noqa: F401  (switches off telemetry before any test imports a runtime)
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' commands would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

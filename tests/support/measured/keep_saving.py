@@ -7,11 +7,11 @@ import coverage
 
 
 def coverage_init(registry, options):
-    threading.Thread(target=keep_saving, daemon=True).start()
+    threading.Thread(target=keep_saving).start()
 
 
 def keep_saving():
-    while True:
+    while threading.main_thread().is_alive():  # so it has ended before the last save begins
         time.sleep(0.3)
         if measuring := coverage.Coverage.current():
             measuring.save()

@@ -42,7 +42,7 @@ def test_a_map_from_windows_runs_beside_a_site_file_with_a_mistake_in_it():
 @pytest.mark.parametrize(
     ("names", "encoding", "status", "cause"),
     [
-        (MAP, "utf-16", 2, "'utf-8' codec"),
+        (MAP, "utf-16", 2, "save it as UTF-8"),
         (MAP | {"b": "b" * 2**16}, "utf-8", 2, "over 65536 bytes"),
         (MAP | {"c": "huge.bin"}, "utf-8", 2, "exactly the keys ['a', 'b']"),
         (MAP | {"b": "huge.bin"}, "utf-8", 1, "IMAGE_TOO_LARGE: huge.bin is over 256 MiB"),
