@@ -22,6 +22,7 @@ from clearline.site.processes import QUIET_RAY
 
 _LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(4 * 2**20), "RAY_ROTATION_BACKUP_COUNT": "1"}
 _FRUGAL = {
+    "RAY_max_direct_call_object_size": str(2**20),  # so a batch of orders skips the object store
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_DASHBOARD_AGENT_LOOP_MONITOR_ENABLED": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
