@@ -168,7 +168,10 @@ def test_kept_files_are_judged_again_only_if_asked_and_replay_changes_nothing(si
         (c["relativePath"], c["before"]["outcome"], c["after"]["outcome"])
         for c in report["changed"]
     ]
-    assert changes == [("red.png", "FAIL", "CLEAR"), ("blue.png", "FAIL", "HOLD")]
+    now = {"red.png": "CLEAR", "blue.png": "HOLD"}
+    decided = [result["source"]["relativePath"] for result in site.results("--route", "line")]
+    assert changes == [(name, "FAIL", now[name]) for name in decided if name in now]
+    assert len(changes) == 2
     assert (report["replayed"], report["skipped"][0]["relativePath"]) == (2, "lost.png")
     assert (
         "0 of 0"
