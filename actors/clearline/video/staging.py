@@ -15,7 +15,11 @@ def workspace(target: Path) -> Iterator[Path]:
     """A hidden directory beside `target`, for one process at a time. It stays unless empty."""
     directory = target.with_name(f".{target.name}.partial")
     while True:
-        directory.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            directory.mkdir(0o700, parents=True, exist_ok=True)
+        except FileExistsError:  # also if its last holder removes it at that moment
+            if directory.is_symlink() or directory.is_file() or not directory.parent.is_dir():
+                raise
         with _holding(directory) as held:
             if held:
                 try:
