@@ -1,5 +1,8 @@
 """The base of every typed record, and its JSON form."""
 
+import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -9,6 +12,8 @@ T = TypeVar("T")
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def camel_case(name: str) -> str:
@@ -54,6 +59,27 @@ def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise ValueError(f"the key {key[:200]!r} is given twice; keep one")
         table[key] = value
     return table
+
+
+def flaws(value: object, levels: int, *, finite: bool, at: str = "") -> Iterator[tuple[str, str]]:
+    """The place and cause of each unfit value. Nesting past `levels` is a `RecursionError`."""
+    match value:
+        case list() | dict() if not levels:
+            raise RecursionError
+        case str() if _NOT_TEXT.search(value):
+            yield at, "it holds a NUL or half of a surrogate pair; remove that"
+        case float() if finite and not math.isfinite(value):
+            yield at, "must be finite"
+        case list():
+            for index, item in enumerate(value):
+                yield from flaws(item, levels - 1, finite=finite, at=f"{at}[{index}]")
+        case dict() if not all(isinstance(key, str) for key in value):
+            yield at, "every key must be text; put it in quotes"
+        case dict():
+            for key, item in value.items():
+                below = f"{at}.{key[:100]}".removeprefix(".")
+                yield from flaws(key, levels, finite=finite, at=at)
+                yield from flaws(item, levels - 1, finite=finite, at=below)
 
 
 def cause_and_place(error: msgspec.ValidationError) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from clearline.records import without_repeats
+from clearline.records import flaws, without_repeats
 from clearline.site.mistakes import Mistake
 
 MAX_BYTES = 2**20
@@ -16,7 +16,6 @@ MAX_VALUES = 200_000  # with YAML's aliases expanded
 _LONG_DOTTED_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
 )
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_document(path: Path) -> object:
@@ -25,20 +24,18 @@ def read_document(path: Path) -> object:
         raise _unreadable(f"a site file's name must end in one of {', '.join(_PARSERS)}")
     try:
         document = parse(_read_text(path))
+        for key, problem in flaws(document, MAX_DEPTH, finite=False):
+            raise _unreadable(problem, key)
     except RecursionError:
-        raise _too_deep() from None
+        problem = f"nested more than {MAX_DEPTH} levels deep"
+        raise Mistake("SITE_FILE_TOO_LARGE", "", problem) from None
     except ValueError as error:
         raise _unreadable(f"not valid {path.suffix[1:].upper()}: {error}") from None
-    _check_values(document)
     return document
 
 
 def _unreadable(problem: str, key: str = "") -> Mistake:
     return Mistake("SITE_FILE_UNREADABLE", key, problem)
-
-
-def _too_deep() -> Mistake:
-    return Mistake("SITE_FILE_TOO_LARGE", "", f"nested more than {MAX_DEPTH} levels deep")
 
 
 def _read_text(path: Path) -> str:
@@ -60,26 +57,9 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _check_values(value: object, key: str = "", depth: int = 1) -> None:
-    if isinstance(value, dict | list) and depth > MAX_DEPTH:
-        raise _too_deep()
-    match value:
-        case str() if _NOT_TEXT.search(value):
-            raise _unreadable("it holds a NUL or half of a surrogate pair; remove that", key)
-        case list():
-            for index, item in enumerate(value):
-                _check_values(item, f"{key}[{index}]", depth + 1)
-        case dict():
-            for name, item in value.items():
-                if not isinstance(name, str):
-                    raise _unreadable("every key must be text; put it in quotes", key)
-                _check_values(name, key)
-                _check_values(item, f"{key}.{name[:100]}".lstrip("."), depth + 1)
-
-
 def _parse_toml(text: str) -> object:
     if _LONG_DOTTED_KEY.search(text):
-        raise _too_deep()
+        raise RecursionError
     return tomllib.loads(text)
 
 

@@ -156,9 +156,10 @@ def test_tensor_and_raw_adapters_take_no_options():
         (TEXT.replace("person", "\\ud800"), "surrogate"),
         (TEXT.replace('"person"', "[" * 30 + "]" * 30), "deeper than 32"),
         ("[" * 60_000, "deeper than 32"),
+        (TEXT.replace('"bins": 4', '"bins": 1e999'), "stages[0].bins`: must be finite"),
         ("[]", "object"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_text_is_read_strictly(text, cause):
     assert cause in refusal(text.encode())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
@@ -11,14 +10,12 @@ from msgspec import UNSET, Meta, UnsetType
 
 from clearline.bundles.model import Port
 from clearline.errors import ModelError
-from clearline.records import Document, Positive, Sha256, cause_and_place, without_repeats
+from clearline.records import Document, Positive, Sha256, cause_and_place, flaws, without_repeats
 
 T = TypeVar("T")
 
 MAX_BYTES = 65_536
 MAX_DEPTH = 32
-
-_TOO_DEEP = f"nesting is deeper than {MAX_DEPTH}"
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,100}\Z")]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -130,13 +127,14 @@ def read_structure(data: bytes) -> BundleJson:
     require(len(data) <= MAX_BYTES, "", f"is larger than {MAX_BYTES} bytes")
     try:
         document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+        for field, problem in flaws(document, MAX_DEPTH, finite=True):
+            refuse(field, problem)
     except UnicodeDecodeError:
         refuse("", "is not UTF-8; save it as UTF-8")
     except RecursionError:
-        refuse("", _TOO_DEEP)
+        refuse("", f"nesting is deeper than {MAX_DEPTH}")
     except ValueError as error:
         refuse("", f"is not sound JSON: {error}")
-    _check_values(document, "", 1)
     keys = convert(document, dict[str, Any], "")
     # msgspec does not say which key of a mapping is wrong, so those are tried singly first.
     sections: dict[str, Any] = {"inputs": InputPort, "outputs": TensorPort, "assets": Sha256}
@@ -144,19 +142,3 @@ def read_structure(data: bytes) -> BundleJson:
         for name, value in convert(keys.get(section, {}), dict[str, Any], section).items():
             convert(value, kind, f"{section}.{name}")
     return convert(keys, BundleJson, "")
-
-
-def _check_values(value: object, field: str, depth: int) -> None:
-    require(not isinstance(value, dict | list) or depth <= MAX_DEPTH, field, _TOO_DEEP)
-    match value:
-        case str() if re.search("[\0\ud800-\udfff]", value):
-            refuse(field, f"{value!r} holds a NUL or half a surrogate pair")
-        case float():
-            require(math.isfinite(value), field, "must be finite")
-        case list():
-            for index, item in enumerate(value):
-                _check_values(item, f"{field}[{index}]", depth + 1)
-        case dict():
-            for key, item in value.items():
-                _check_values(key, field, depth)
-                _check_values(item, f"{field}.{key}".removeprefix("."), depth + 1)
