@@ -41,12 +41,19 @@ def from_json(text: bytes | str, kind: type[T]) -> T:
     return msgspec.json.decode(text, type=kind, dec_hook=lambda _, path: Path(path))
 
 
-def from_saved_json(data: bytes, kind: type[T]) -> T:
-    """For a file from outside, which may have a byte-order mark. Raises only `ValueError`."""
+def saved_text(data: bytes) -> str:
+    """A file from outside, which may have a byte-order mark. Raises `ValueError`."""
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8; save it as UTF-8") from None
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save it as UTF-8") from None
+
+
+def from_saved_json(data: bytes, kind: type[T]) -> T:
+    """Raises only `ValueError`."""
+    try:
+        return msgspec.json.decode(saved_text(data), type=kind)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

@@ -13,7 +13,7 @@ import yaml
 
 from clearline.bundles.contents import read_small
 from clearline.errors import UsageError
-from clearline.records import without_repeats
+from clearline.records import saved_text, without_repeats
 from clearline.vision.family_params import MAX_CLASSES
 
 _BUILT_IN = {path.stem: path for path in Path(__file__).with_name("label_sets").iterdir()}
@@ -38,10 +38,8 @@ def read_labels(source: str | Path) -> tuple[str, ...]:
     try:
         if not path.is_file():
             path = _BUILT_IN.get(str(source), path)
-        text = read_small(path, _MAX_BYTES, "LABELS_INVALID").decode("utf-8-sig")
+        text = saved_text(read_small(path, _MAX_BYTES, "LABELS_INVALID"))
         return parse_labels(text, path.suffix.lower())
-    except UnicodeDecodeError:
-        raise UsageError("LABELS_INVALID", f"{source} is not UTF-8; save it as UTF-8") from None
     except OSError as error:
         raise UsageError("LABELS_INVALID", f"{source}: {error.strerror}") from None
     except (ValueError, RecursionError, csv.Error) as error:

@@ -9,7 +9,7 @@ import msgspec
 
 from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, MAX_MANIFEST_BYTES, SIGNATURE
 from clearline.errors import ModelError
-from clearline.records import without_repeats
+from clearline.records import saved_text, without_repeats
 
 if TYPE_CHECKING:
     from clearline.bundles.model import Model
@@ -25,12 +25,8 @@ class Front(NamedTuple):
     def document(self) -> dict[str, object]:
         """The manifest as plain JSON, before its schema is checked."""
         try:
-            parsed = json.loads(
-                self.manifest.decode("utf-8-sig"), object_pairs_hook=without_repeats
-            )
+            parsed = json.loads(saved_text(self.manifest), object_pairs_hook=without_repeats)
             return msgspec.convert(parsed, dict[str, object])
-        except UnicodeDecodeError:
-            problem = f"{self.name} is not UTF-8; save it as UTF-8"
         except json.JSONDecodeError as error:
             problem = f"{self.name} is not valid JSON: {error}"
         except (ValueError, RecursionError) as error:

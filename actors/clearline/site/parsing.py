@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from clearline.records import flaws, without_repeats
+from clearline.records import flaws, saved_text, without_repeats
 from clearline.site.mistakes import Mistake
 
 MAX_BYTES = 2**20
@@ -44,14 +44,13 @@ def _read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise Mistake("SITE_FILE_TOO_LARGE", "", f"larger than {MAX_BYTES >> 20} MiB")
-        text = data.decode("utf-8-sig")
+        text = saved_text(data)
     except FileNotFoundError:
         raise Mistake("SITE_FILE_MISSING", "", "no such site file") from None
     except OSError as error:
         raise _unreadable(str(error.strerror)) from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _unreadable(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    except ValueError as error:
+        raise _unreadable(str(error)) from None
     if not text.strip():
         raise _unreadable("the file is empty")
     return text

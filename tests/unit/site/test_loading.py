@@ -278,7 +278,8 @@ UNREADABLE = [
     ("a.yaml", "[]", "expected a table"),
     ("a.yaml", "routes: [{decisionRules: {pass: {value: {on: 1}}}}]", "pass.value: every key"),
     ("a.toml", "\ufeff\r\n", "empty"),
-    ("a.toml", "name = 'a'".encode("utf-16"), "save the file as UTF-8"),
+    ("a.toml", "name = 'a'".encode("utf-16"), "save it as UTF-8"),
+    ("a.toml", b"\xef\xbb\xbf\n\n\xe9", "line 3 is not UTF-8"),
     ("a.json", '{"x - at `$.routes[9].id": 1}', "SCHEMA_INVALID"),
 ]
 

@@ -17,6 +17,7 @@ from clearline.bundles.bundle_json.schema import (
     require,
 )
 from clearline.bundles.contents import read_small
+from clearline.records import saved_text
 from clearline.vision.quantised import ImageOptions
 
 ESPDL_VERSION = "3.3.13"
@@ -91,9 +92,9 @@ def read_labels(path: Path, count: int) -> list[str]:
     field = "result.options.labels"
     data = read_small(path, MAX_LABELS_BYTES, "MANIFEST_INVALID")
     try:
-        lines = data.decode("utf-8-sig").removesuffix("\n").split("\n")
-    except UnicodeDecodeError:
-        refuse(field, "the file is not UTF-8")
+        lines = saved_text(data).removesuffix("\n").split("\n")
+    except ValueError as error:
+        refuse(field, str(error))
     for number, line in enumerate(lines, 1):
         require(line.strip(), field, f"line {number} is blank")
         require(len(line.rstrip("\r").encode()) < 1024, field, f"line {number} is over 1024 bytes")

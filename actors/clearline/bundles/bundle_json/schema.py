@@ -10,7 +10,15 @@ from msgspec import UNSET, Meta, UnsetType
 
 from clearline.bundles.model import Port
 from clearline.errors import ModelError
-from clearline.records import Document, Positive, Sha256, cause_and_place, flaws, without_repeats
+from clearline.records import (
+    Document,
+    Positive,
+    Sha256,
+    cause_and_place,
+    flaws,
+    saved_text,
+    without_repeats,
+)
 
 T = TypeVar("T")
 
@@ -126,11 +134,9 @@ def read_structure(data: bytes) -> BundleJson:
     """The manifest with every key and type right. What the values mean is checked elsewhere."""
     require(len(data) <= MAX_BYTES, "", f"is larger than {MAX_BYTES} bytes")
     try:
-        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+        document = json.loads(saved_text(data), object_pairs_hook=without_repeats)
         for field, problem in flaws(document, MAX_DEPTH, finite=True):
             refuse(field, problem)
-    except UnicodeDecodeError:
-        refuse("", "is not UTF-8; save it as UTF-8")
     except RecursionError:
         refuse("", f"nesting is deeper than {MAX_DEPTH}")
     except ValueError as error:
