@@ -125,7 +125,7 @@ class SitePort(Protocol):
         """An attempt at each timed out while connected. The last one takes it off the outbox."""
 
     def recall(self, prefix: str) -> dict[str, bytes]:
-        """Durable notes whose key starts so: watermarks, and replies still owed."""
+        """Durable notes whose key starts so: watermarks, replies still owed, the mirror's."""
 
     async def remember(self, key: str, value: bytes | None) -> None:
         """Commit a note, or with None remove it. Keys start with `bus/`."""

@@ -33,7 +33,7 @@ class BusService:
         self._tasks = Tasks()
         self._connection = connection = Connection(config, site.config.name, self._receive)
         self._topics = connection.topics
-        self._mirror = Mirror(connection, site)
+        self._mirror = Mirror(connection, site, self._tasks)
         self._publisher = Publisher(connection, site, self._mirror)
         self._reporter = Reporter(connection, site)
         self._commands = Commands(connection, site)

@@ -19,7 +19,7 @@ class Outgoing(NamedTuple):
     topic: str
     payload: bytes
     outcome: Verdict
-    stat: str  # of the image, when it last arrived
+    arrived_ms: int  # when the image last did, by its filesystem's clock
 
 
 def pending(db: Database, most: int) -> list[Outgoing]:
@@ -31,7 +31,12 @@ def pending(db: Database, most: int) -> list[Outgoing]:
         WHERE state = 'PUBLISH_PENDING' ORDER BY outbox.job LIMIT ?""",
         (most,),
     )
-    return [Outgoing(*row) for row in rows]
+    return [Outgoing._make((*row, _changed_ms(stat))) for *row, stat in rows]
+
+
+def _changed_ms(stat: str) -> int:
+    """A walk admits in order of name, so only a file's ctime says which came first."""
+    return int(stat.rpartition(":")[2] or 0) // 10**6
 
 
 def publish_again(db: Database, repeated: Sequence[int], now: int) -> None:

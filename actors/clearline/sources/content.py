@@ -22,11 +22,6 @@ def signature(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def changed_ms(signed: str) -> int:
-    """When the file with that signature was written or put in place; 0 if it is in doubt."""
-    return int(signed.rpartition(":")[2] or 0) // 10**6
-
-
 def read(path: bytes, most: int) -> bytes:
     """Up to `most` bytes of a plain file."""
     descriptor = os.open(path, _READ_FLAGS)

@@ -4,10 +4,11 @@ import asyncio
 from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from clearline.bus import cameras, commands, outbox, reports, triggers
+from clearline.bus import cameras, commands, link, mirror, outbox, reports, triggers
 from clearline.bus.formats import Message, now_ms
 from clearline.bus.service import BusService
 from clearline.errors import ClearlineError
@@ -25,27 +26,32 @@ from clearline.site.config import (
 )
 from clearline.views import Event, Status
 from tests.support.broker import DEVICE, OWN, Broker, Peer
+from tests.support.still_site import in_a_loop
 from tests.support.waiting import eventually
 
 ADHOC = Route("adhoc", "m", TriggerSource(subscribe=("inspect",), max_inline_bytes=10))
+NOW = 2 * 10**12
 
 
 def outgoing(job, payload, committed_ms, outcome="HOLD", arrived_ms=0):
-    stat = f"1:1:0:{arrived_ms * 10**6}"
-    return Outgoing(job, "id", "adhoc", committed_ms, "out", payload, outcome, stat)
+    return Outgoing(job, "id", "adhoc", committed_ms, "out", payload, outcome, arrived_ms)
 
 
 class HeldSite:
-    def __init__(self, broker, routes):
+    def __init__(self, broker, routes, notes):
         self.config = SiteConfig(bus=Bus(broker.url, DEVICE, state_every_secs=1e6), routes=routes)
         self.released = asyncio.Event()
         self.offered, self.refusals, self.rows, self.batches = [], [], [], []
+        self.notes = dict(notes)
 
     def status(self):
         return Status("plant", "RUNNING", True, [], 0, [], [])
 
     def recall(self, prefix):
-        return {}
+        return {key: value for key, value in self.notes.items() if key.startswith(prefix)}
+
+    async def remember(self, key, value):
+        self.notes[key] = value
 
     def count(self, measure, amount=1):
         pass
@@ -92,9 +98,9 @@ def peer(broker):
 
 
 @asynccontextmanager
-async def serving(broker, *routes, before=lambda bus, site: None):
-    site = HeldSite(broker, routes)
-    bus = BusService(site.config.bus, site)
+async def serving(broker, *routes, before=lambda bus, site: None, notes=()):
+    site = HeldSite(broker, routes, notes)
+    site.bus = bus = BusService(site.config.bus, site)
     before(bus, site)
     bus.start()
     try:
@@ -270,54 +276,90 @@ def test_a_result_is_sent_again_if_its_confirmation_cannot_be_committed(broker, 
         site.confirm = fail_once
         site.rows = [outgoing(1, b"result", 0)]
 
-    async def publish():
+    async def recover():
         async with serving(broker, before=fill_the_disk) as site:
             await until(lambda: not site.rows)
 
-    asyncio.run(publish())
+    asyncio.run(recover())
     eventually(lambda: peer.payloads("out") == [b"result"] * 2)
 
 
-def test_a_failed_result_mirrors_its_single_values_as_bad(broker, peer):
-    paths = {"pass": "$.pass", "table": "$", "absent": "$.score", "void": "$.`parent`.`parent`"}
+@pytest.fixture
+def clock(monkeypatch):
+    """The bus's, which stands still unless the test moves it."""
+    clock = SimpleNamespace(ms=NOW)
+    for module in link, mirror:
+        monkeypatch.setattr(module, "now_ms", lambda: clock.ms)
+    return clock
+
+
+def mirroring(**paths):
     signals = tuple(DecisionSignal(name, path) for name, path in paths.items())
-    route = Route("adhoc", "m", TriggerSource(), outputs=RouteOutputs(decision_signals=signals))
+    return Route("adhoc", "m", TriggerSource(), outputs=RouteOutputs(decision_signals=signals))
+
+
+def decided(peer, outcome, arrived_ms, committed_ms=NOW):
+    payload = peer.format.encode(Message("x", {"status": "SUCCEEDED", "arrived": arrived_ms}))
+    return outgoing(1, payload, committed_ms, outcome, arrived_ms)
+
+
+async def publish(site, peer, *rows):
+    site.rows += rows
+    site.bus.wake()
+    await until(lambda: not site.rows)
+    await catch_up(peer)
+
+
+def mirrored(peer):
+    return [signal["samples"][0]["value"] for signal in peer.bodies(f"{OWN}/adhoc/data/#")]
+
+
+@in_a_loop
+async def test_a_failed_result_mirrors_its_single_values_as_bad(broker, peer, clock):
+    route = mirroring(ok="$.pass", table="$", absent="$.score", void="$.`parent`.`parent`")
     payload = peer.format.encode(Message("x", {"status": "FAILED", "pass": False}))
+    async with serving(broker, route) as site:
+        await publish(site, peer, outgoing(1, payload, NOW))
 
-    def fail(bus, site):
-        site.rows = [outgoing(1, payload, now_ms() + 600_000)]
-
-    async def publish():
-        async with serving(broker, route, before=fail) as site:
-            await until(lambda: not site.rows)
-            await catch_up(peer)
-
-    asyncio.run(publish())
     (signal,) = peer.bodies(f"{OWN}/adhoc/data/#")
     (sample,) = signal["samples"]
-    assert (signal["signal"]["id"], sample["value"], sample["quality"]) == ("pass", False, "BAD")
+    assert (signal["signal"]["id"], sample["value"], sample["quality"]) == ("ok", False, "BAD")
 
 
-def test_an_older_images_clear_never_follows_a_newer_ones_fail_in_the_mirror(broker, peer):
-    signals = (DecisionSignal("arrived", "$.arrived"),)
-    route = Route("adhoc", "m", TriggerSource(), outputs=RouteOutputs(decision_signals=signals))
-    soon = now_ms() + 600_000  # as an arrival, it is from before the clock was set back
-    decided = [("FAIL", 30), ("HOLD", 10), ("CLEAR", 20), ("CLEAR", 50), ("CLEAR", 40)]
-    decided += [("FAIL", soon), ("CLEAR", 60), ("FAIL", 80), ("CLEAR", 70)]
+@in_a_loop
+async def test_an_older_images_clear_never_follows_a_newer_ones_fail(broker, peer, clock):
+    soon = NOW + 600_000  # from before the clock was set back, or by a file server's clock
+    images = [("FAIL", 30), ("HOLD", 10), ("CLEAR", 20), ("CLEAR", 50), ("CLEAR", 40)]
+    images += [("FAIL", soon), ("CLEAR", soon - 1), ("CLEAR", 60), ("FAIL", 80), ("CLEAR", 70)]
+    async with serving(broker, mirroring(arrived="$.arrived")) as site:
+        await publish(site, peer, *(decided(peer, *image) for image in images))
+    assert mirrored(peer) == [30, 10, 50, 40, soon, 60, 80]
 
-    def decide(bus, site):
-        for job, (outcome, arrived) in enumerate(decided):
-            payload = peer.format.encode(Message("x", {"status": "SUCCEEDED", "arrived": arrived}))
-            site.rows.append(outgoing(job, payload, soon, outcome, arrived))
 
-    async def publish():
-        async with serving(broker, route, before=decide) as site:
-            await until(lambda: not site.rows)
-            await catch_up(peer)
+@in_a_loop
+async def test_a_fail_from_before_a_restart_still_silences_an_older_clear(broker, peer, clock):
+    route = mirroring(arrived="$.arrived")
+    async with serving(broker, route) as first:
+        await publish(first, peer, decided(peer, "FAIL", 30))
+    async with serving(broker, route, notes=first.notes) as second:
+        await publish(second, peer, decided(peer, "CLEAR", 20), decided(peer, "CLEAR", 40))
+    assert mirrored(peer) == [30, 40]
 
-    asyncio.run(publish())
-    mirrored = [signal["samples"][0]["value"] for signal in peer.bodies(f"{OWN}/adhoc/data/#")]
-    assert mirrored == [30, 10, 50, 40, soon, 60, 80]
+
+@in_a_loop
+async def test_a_fail_that_is_too_old_to_mirror_still_silences_an_older_clear(broker, peer, clock):
+    async with serving(broker, mirroring(arrived="$.arrived")) as site:
+        await publish(site, peer, decided(peer, "CLEAR", 20), decided(peer, "FAIL", 30, NOW - 1))
+    assert mirrored(peer) == []
+
+
+@in_a_loop
+async def test_after_the_clock_is_set_back_only_fresh_results_are_mirrored(broker, peer, clock):
+    async with serving(broker, mirroring(arrived="$.arrived")) as site:
+        clock.ms -= 3_600_000
+        backlog, fresh = decided(peer, "CLEAR", 20, NOW), decided(peer, "FAIL", 30, clock.ms)
+        await publish(site, peer, backlog, fresh)
+    assert mirrored(peer) == [30]
 
 
 def test_a_flood_of_broadcasts_is_answered_once(broker, peer, monkeypatch):

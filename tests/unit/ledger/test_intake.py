@@ -2,10 +2,11 @@
 
 import base64
 import hashlib
+import os
 
 import pytest
 
-from clearline.ledger import intake
+from clearline.ledger import intake, outbox
 from clearline.messages import Admission, Capture, Known
 from tests.support.desk import Desk, sha256
 
@@ -90,3 +91,12 @@ def test_a_job_that_never_saw_its_image_runs_again_when_that_returns(desk):
     ]
     admit(desk)
     assert [job.state for job in desk.jobs()] == ["READY"]
+
+
+def test_the_outbox_says_when_an_image_arrived_whatever_date_its_writer_gave_it(desk):
+    os.utime(image := desk.drop("a.png", b"one"), (0, 0))
+    desk.walk()
+    desk.judge(publish=True)
+    desk.settle()
+    (row,) = outbox.pending(desk.db, 1)
+    assert row.arrived_ms == image.stat().st_ctime_ns // 10**6
