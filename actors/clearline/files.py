@@ -26,6 +26,15 @@ def sha256_of(path: AnyPath) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_within(path: AnyPath | os.PathLike[str], most: int) -> bytes | None:
+    """The whole file, or None if it has more than `most` bytes."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device
+        if size <= most and len(data := file.read(size or most + 1)) <= most:
+            return data
+    return None
+
+
 def sync_directory(path: AnyPath) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:

@@ -9,6 +9,7 @@ import msgspec
 
 from clearline.bundles.layout import BUNDLE_JSON, MANIFEST, MANIFESTS, MAX_MANIFEST_BYTES, SIGNATURE
 from clearline.errors import ModelError
+from clearline.files import read_within
 from clearline.records import saved_text, without_repeats
 
 if TYPE_CHECKING:
@@ -101,8 +102,6 @@ def describe(directory: Path, digest: str) -> "Model":
 
 
 def read_small(path: Path, most: int = MAX_MANIFEST_BYTES, code: str = "ARCHIVE_LIMIT") -> bytes:
-    with path.open("rb") as file:
-        data = file.read(most + 1)
-    if len(data) > most:
+    if (data := read_within(path, most)) is None:
         raise ModelError(code, f"{path.name} is larger than {most / 2**20:.4g} MiB")
     return data

@@ -5,6 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
+from clearline.files import read_within
 from clearline.records import flaws, saved_text, without_repeats
 from clearline.site.mistakes import Mistake
 
@@ -40,9 +41,7 @@ def _unreadable(problem: str, key: str = "") -> Mistake:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
+        if (data := read_within(path, MAX_BYTES)) is None:
             raise Mistake("SITE_FILE_TOO_LARGE", "", f"larger than {MAX_BYTES >> 20} MiB")
         text = saved_text(data)
     except FileNotFoundError:
