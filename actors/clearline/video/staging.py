@@ -14,12 +14,10 @@ from clearline.files import sync_directory
 def workspace(target: Path) -> Iterator[Path]:
     """A hidden directory beside `target`, for one process at a time. It stays unless empty."""
     directory = target.with_name(f".{target.name}.partial")
+    directory.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        try:
-            directory.mkdir(0o700, parents=True, exist_ok=True)
-        except FileExistsError:  # also if its last holder removes it at that moment
-            if directory.is_symlink() or directory.is_file() or not directory.parent.is_dir():
-                raise
+        with suppress(FileExistsError):  # `exist_ok` fails if its last holder removes it just then
+            directory.mkdir(0o700)
         with _holding(directory) as held:
             if held:
                 try:
@@ -50,9 +48,9 @@ def publish(staged: Path, target: Path) -> None:
 
 @contextmanager
 def _holding(directory: Path) -> Iterator[bool]:
-    """Lock the directory. False if its last holder removed it while we waited."""
+    """Lock the directory. False if its last holder has removed it meanwhile."""
     try:
-        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except FileNotFoundError:
         yield False
         return
