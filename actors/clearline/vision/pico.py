@@ -29,25 +29,32 @@ class Found(NamedTuple):
     overflowed: bool  # more cells qualified than the pool holds
 
 
-def detect(
-    grids: Sequence[Grid],
-    transform: Transform,
-    score_threshold: float,
-    iou_threshold: float,
-    candidate_limit: int | None = None,
+class Candidates(NamedTuple):
+    """The cells that qualify, stage by stage."""
+
+    scores: NDArray[np.float64]
+    corners: NDArray[np.float64]  # whole source pixels, not yet clipped
+
+
+def decode(grids: Sequence[Grid], transform: Transform, score_threshold: float) -> Candidates:
+    scores, boxes = zip(*(_decode_stage(grid, score_threshold) for grid in grids), strict=True)
+    return Candidates(np.concatenate(scores), np.trunc(transform.to_source(np.concatenate(boxes))))
+
+
+def select(
+    candidates: Candidates, transform: Transform, iou_threshold: float, limit: int | None = None
 ) -> Found:
-    stages = [_candidates(grid, score_threshold) for grid in grids]
-    qualified = np.concatenate([scores for scores, _ in stages])
-    pool = _pool(qualified.tolist(), candidate_limit or len(qualified))
-    scores = qualified[pool]
-    corners = np.trunc(transform.to_source(np.concatenate([boxes for _, boxes in stages])[pool]))
+    """Those of the best `limit` candidates that survive suppression."""
+    qualified = candidates.scores.tolist()
+    pool = _pool(qualified, limit or len(qualified))
+    scores, corners = candidates.scores[pool], candidates.corners[pool]
     kept = suppress(corners, scores, None, iou_threshold, inclusive=True)
     last_pixel = [transform.source_width - 1, transform.source_height - 1] * 2
     clipped = corners[kept].clip(0, last_pixel).astype(int)
     return Found(scores[kept].tolist(), clipped.tolist(), len(qualified) > len(pool))
 
 
-def _candidates(grid: Grid, threshold: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _decode_stage(grid: Grid, threshold: float) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Scores and corners, in input pixels, of the cells that qualify."""
     squares = grid.squared_scores[0, :, :, 0]
     floor = math.floor(threshold**2 / 2.0**grid.score_exponent + 0.5)

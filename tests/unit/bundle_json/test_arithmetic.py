@@ -134,9 +134,7 @@ def test_pico_pools_ties_suppresses_and_clips_in_the_stated_order(seed, size, th
         if all(overlap(box, other) <= 0.5 for _, other in kept):
             kept.append((score, box))
 
-    found = pico.detect(
-        grids, place, score_threshold=threshold, iou_threshold=0.5, candidate_limit=size
-    )
+    found = pico.select(pico.decode(grids, place, threshold), place, iou_threshold=0.5, limit=size)
 
     assert found.scores == [score for score, _ in kept]
     assert found.corners == [np.clip(box, 0, [100, 66, 100, 66]).tolist() for _, box in kept]

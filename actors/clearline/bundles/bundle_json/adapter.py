@@ -158,10 +158,9 @@ class BundleJsonAdapter:
             )
             for stage in options.stages
         ]
-        detect = partial(
-            pico.detect, grids, transform, options.score_threshold, options.iou_threshold
-        )
-        found = detect(options.candidate_limit)
+        candidates = pico.decode(grids, transform, options.score_threshold)
+        select = partial(pico.select, candidates, transform, options.iou_threshold)
+        found = select(options.candidate_limit)
         located = [
             Located(id=0, label=options.label, score=score, box=corners)
             for score, corners in zip(found.scores, found.corners, strict=True)
@@ -175,7 +174,7 @@ class BundleJsonAdapter:
             detections=located[: options.limit],
         )
         # Both limits are size caps, so the rules see every box and the cell cuts the list later.
-        uncapped = detect() if found.overflowed else found
+        uncapped = select() if found.overflowed else found
         detections = [
             Detection(options.label, 0, score, _as_box(corners, transform))
             for score, corners in zip(uncapped.scores, uncapped.corners, strict=True)
