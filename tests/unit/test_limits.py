@@ -62,6 +62,7 @@ def test_a_path_may_multiply_numbers():
     assert judge(SEEN, rules, {}).outcome == "CLEAR"
 
 
+@pytest.mark.filterwarnings("ignore:V2DEP")  # as rule_paths.py does, whose filter pytest removes
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(PATH_PIECES.split()), max_size=5))
 def test_a_random_path_is_refused_or_gives_a_decision(pieces):
