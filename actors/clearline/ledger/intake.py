@@ -3,6 +3,8 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from clearline.ledger import edges, identity, jobs
 from clearline.ledger.database import Database
 from clearline.ledger.generations import Generation, Generations
@@ -23,8 +25,12 @@ def admit(
     db: Database, generation: Generation, admission: Admission, now: int, settling: Container[int]
 ) -> Admitted | None:
     """None if its job's file is being completed just now, so that the source must ask again."""
+    in_place = _judged_in_place(db, generation, admission)
+    if in_place and in_place.ended_ms and in_place.error_code in UNSEEN_INPUT:
+        # No model has seen these bytes, so they get the id that today's gives them.
+        admission, in_place = replace(admission, source=in_place.source), None
     earlier: Job | None
-    if in_place := _judged_in_place(db, generation, admission):
+    if in_place:
         inference_id, earlier, reused = in_place.inference_id, in_place, False
     else:
         inference_id, earlier, reused = _identify(db, generation, admission)

@@ -82,8 +82,9 @@ def test_a_file_that_is_being_completed_must_be_offered_again(desk):
     assert admit(desk, settling={admit(desk).job}) is None
 
 
-def test_a_job_that_never_saw_its_image_runs_again_when_that_returns(desk):
-    admit(desk)
+@pytest.mark.parametrize("capture", [None, "cap"])
+def test_a_job_that_never_saw_its_image_runs_again_when_that_returns(desk, capture):
+    admit(desk, capture=capture)
     desk.judge()
     desk.settle()
     assert [(job.state, job.error_code) for job in desk.jobs()] == [
@@ -100,3 +101,17 @@ def test_the_outbox_says_when_an_image_arrived_whatever_date_its_writer_gave_it(
     desk.settle()
     (row,) = outbox.pending(desk.db, 1)
     assert row.arrived_ms == image.stat().st_ctime_ns // 10**6
+
+
+@pytest.mark.parametrize("capture", [None, "cap"])
+def test_an_unseen_image_that_returns_to_a_new_model_gets_that_models_id(desk, capture):
+    admit(desk, capture=capture)
+    desk.judge()
+    desk.settle()
+    desk.activate("2")
+
+    returned = admit(desk)
+
+    subject = ("1", "line", capture) if capture else ("2", "line", "a.png", sha256(b"one"))
+    assert returned.inference_id == by_the_formula(*subject, "sha256:" + "2" * 64)
+    assert [job.state for job in desk.jobs()] == ["INPUT_INVALID", "READY"]
