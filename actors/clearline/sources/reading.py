@@ -51,10 +51,12 @@ class _RootReader:
 
     def read(self, files: list[FileWork], until: float) -> list[bytes | Failure]:
         """What a slow mount leaves unread waits for another batch, or the cell would look hung."""
-        return [
-            self._read_one(file) if not number or time.monotonic() < until else _TOO_SLOW
-            for number, file in enumerate(files)
-        ]
+        contents: list[bytes | Failure] = []
+        for file in files:
+            contents.append(self._read_one(file))
+            if time.monotonic() >= until:
+                break
+        return contents + [_TOO_SLOW] * (len(files) - len(contents))
 
     def _read_one(self, file: FileWork) -> bytes | Failure:
         if file.bytes > MAX_IMAGE_BYTES:
