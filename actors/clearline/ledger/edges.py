@@ -9,6 +9,8 @@ from clearline.ledger.jobs import Job
 from clearline.results import Failure
 from clearline.states import State
 
+_TIMERS = ("due_ms", "deadline_ms")
+
 
 def deadline(generation: Generation, now: int) -> int | None:
     return generation.route.deadline_ms and now + generation.route.deadline_ms
@@ -50,6 +52,9 @@ def recover(db: Database, now: int) -> None:
     rows = db.execute("SELECT id FROM jobs WHERE state = 'INFERENCING'").fetchall()
     hand_back(db, (job for (job,) in rows), now, "the scheduler restarted", strike=False)
     db.execute("UPDATE jobs SET due_ms = ? WHERE state = 'CLEANUP_FAILED'", (now,))
+    # The clock has been set back since these were admitted, and nobody knows how far.
+    for timer in _TIMERS:
+        db.execute(f"UPDATE jobs SET {timer} = ?1 WHERE {timer} > ?1 AND admitted_ms > ?1", (now,))
 
 
 def postpone(db: Database, job: Job, failure: Failure, now: int, due: int, *, spent: bool) -> None:
@@ -86,6 +91,11 @@ def next_timer(db: Database) -> int | None:
         (SELECT min(deadline_ms) FROM jobs WHERE deadline_ms IS NOT NULL)"""
     ).fetchone()
     return min((timer for timer in timers if timer is not None), default=None)
+
+
+def move_timers_back(db: Database, step_ms: int) -> None:
+    for timer in _TIMERS:
+        db.execute(f"UPDATE jobs SET {timer} = {timer} - ? WHERE {timer} IS NOT NULL", (step_ms,))
 
 
 def to_settle(

@@ -40,13 +40,15 @@ class Commits:
     def wake(self) -> None:
         self._woken.set()
 
-    async def run(self, decide: Callable[[], float]) -> None:
-        """`decide` ends each transaction, and says how long the next pass may wait."""
+    async def run(
+        self, decide: Callable[[], float], prepare: Callable[[], None] = lambda: None
+    ) -> None:
+        """`prepare` begins each transaction. `decide` ends it, and says when the next is due."""
         loop = asyncio.get_running_loop()
         while True:
             self._woken.clear()
             try:
-                rest = self._pass(decide)
+                rest = self._pass(prepare, decide)
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorname.split("_")[1] not in _STORAGE_ERRORS:
                     raise
@@ -58,10 +60,11 @@ class Commits:
             await self._woken.wait()
             timer.cancel()
 
-    def _pass(self, decide: Callable[[], float]) -> float:
+    def _pass(self, prepare: Callable[[], None], decide: Callable[[], float]) -> float:
         self._afterwards = []
         taken = self._waiting[:]  # what is submitted from inside this pass waits for the next
         with transaction(self._db):
+            prepare()
             answers = [change() for change, _ in taken]
             rest = decide()
         self.fault = None

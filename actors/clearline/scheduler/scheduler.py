@@ -29,6 +29,7 @@ from clearline.scheduler.cells.models import Models
 from clearline.scheduler.clients.holds import Holds
 from clearline.scheduler.clients.leases import Leases
 from clearline.scheduler.clients.pipelines import Pipelines
+from clearline.scheduler.clock import ClockWatch
 from clearline.scheduler.context import Context
 from clearline.scheduler.jobs.conclusions import Conclusions
 from clearline.scheduler.jobs.dispatch import Dispatcher
@@ -83,7 +84,7 @@ class Scheduler:
                 state.active = context.generations[state.memory.generation]
             if not resumed and state.memory.paused:
                 self.routes.remember(state, paused=False)
-        spawn(context.commits.run(self._pass))
+        spawn(context.commits.run(self._pass, ClockWatch(context, self.models).follow))
         spawn(self._beat())
 
     async def survey(self) -> None:

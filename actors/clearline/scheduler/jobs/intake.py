@@ -119,7 +119,7 @@ class Intake:
             if each:
                 counters["discovered"] += 1
                 counters["admitted"] += each.new
-                state.record_input(admission.file.sha256, self._context.clock())
+                state.record_input(admission.file.sha256, self._context.stopwatch())
 
     def _open_spool(self, state: RouteState) -> Route:
         self._require_kind(state.config, SpoolSource, "a spool")

@@ -31,7 +31,7 @@ class Alarms:
 
     def of_route(self, state: RouteState, status: RouteStatus) -> Iterator[Event]:
         if status.state == "DISABLED" or status.paused:
-            self._unwatched_at[status.id] = self._context.clock()
+            self._unwatched_at[status.id] = self._context.stopwatch()
             return
         served = state.active.route if state.active else None
         unheard = served and not status.source_reachable and not self._sources.is_lost(served)
@@ -86,7 +86,7 @@ class Alarms:
             )
 
     def _of_input(self, state: RouteState) -> Iterator[Event]:
-        route, now = state.config, self._context.clock()
+        route, now = state.config, self._context.stopwatch()
         if self._sources.held or not state.active:  # the silence is the site's own doing
             self._unwatched_at[route.id] = now
         silence = round(now - max(state.input_at, self._unwatched_at.get(route.id, 0)), 1)

@@ -33,7 +33,7 @@ class RouteState:
     active: Generation | None = None
     desired: str | None = None  # the digest that the site file asks for, once that is known
     error: str | None = None  # why that is not the one that serves
-    input_at: float = 0.0
+    input_at: float = 0.0  # by the stopwatch
     last_sha256: str = ""
     repeats: int = 0  # inputs in a row with the same bytes as the one before
 
@@ -55,7 +55,7 @@ class Routes(dict[str, RouteState]):
         self.clear()
         for route in routes:
             state = earlier.get(route.id) or RouteState(route, self.memory_of(route.id))
-            state.config, state.input_at = route, state.input_at or self._context.clock()
+            state.config, state.input_at = route, state.input_at or self._context.stopwatch()
             self[route.id] = state
 
     def memory_of(self, route: str) -> RouteMemory:

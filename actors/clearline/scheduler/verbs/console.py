@@ -40,7 +40,7 @@ class ConsoleVerbs(ReportVerbs):
             self._context.now_ms(),
             self.status(),
             sum(count for _, _, count in jobs.tallies(self._db, UNDECIDED)),
-            {route: _activity(state) for route, state in routes.items()},
+            {route: self._activity(state) for route, state in routes.items()},
             [self._device(c, names) for c in self._site.fleet.cells.values() if not c.unused],
         )
 
@@ -92,7 +92,7 @@ class ConsoleVerbs(ReportVerbs):
         ]
         return DeviceView(cell.id, kind, None, state.budget_mib, state.items, residents)
 
-
-def _activity(state: RouteState) -> RouteActivity:
-    model = (state.active.route if state.active else state.config).model
-    return RouteActivity(model, round(state.input_at * 1000) if state.last_sha256 else None)
+    def _activity(self, state: RouteState) -> RouteActivity:
+        model = (state.active.route if state.active else state.config).model
+        input_at = self._context.clock() - (self._context.stopwatch() - state.input_at)
+        return RouteActivity(model, round(input_at * 1000) if state.last_sha256 else None)
