@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import field
+from msgspec import field, to_builtins
 
 from clearline.records import Record
 from clearline.results import Result, SourceKind
@@ -38,6 +38,12 @@ class RouteStatus(Record, frozen=True):
     desired_generation: str | None  # the digest that the site file asks for
     active_generation: str | None  # the digest that serves
 
+    def as_instance(self) -> dict[str, Any]:
+        """In the form that EdgeCommons gives the instances of every component."""
+        known = {key: item for key, item in to_builtins(self).items() if item is not None}
+        own = {key: known.pop(key) for key in ("connected", "detail", "state") if key in known}
+        return {"instance": known.pop("id"), **own, "attributes": known}
+
 
 class Status(Record, frozen=True):
     name: str
@@ -47,6 +53,10 @@ class Status(Record, frozen=True):
     uptime_secs: int
     instances: list[RouteStatus]
     alarms: list[Event]
+
+    def as_reply(self) -> dict[str, Any]:
+        """All of it, with the routes as the bus gives them."""
+        return {**to_builtins(self), "instances": [each.as_instance() for each in self.instances]}
 
 
 class JobSource(Record, frozen=True):

@@ -14,7 +14,7 @@ from clearline.bus.formats import Message, now_ms
 from clearline.bus.port import SitePort
 from clearline.bus.topics import COMPONENT
 from clearline.site.config import SiteConfig
-from clearline.views import Event, RouteStatus, Status
+from clearline.views import Event, Status
 
 MAX_TEXT = 512
 MAX_HELD_EVENTS = 256
@@ -87,7 +87,7 @@ def timestamp(at_ms: int) -> str:
 
 
 def state_body(status: Status, route: str | None = None) -> dict[str, Any]:
-    instances = [_instance(each) for each in status.instances if route in (None, each.id)]
+    instances = [each.as_instance() for each in status.instances if route in (None, each.id)]
     return {"status": "RUNNING", "uptimeSecs": status.uptime_secs, "instances": instances}
 
 
@@ -108,14 +108,6 @@ def _redact(value: Any) -> Any:
         case str() if "://" in value:
             return _URL_SECRETS.sub("***", value)
     return value
-
-
-def _instance(route: RouteStatus) -> dict[str, Any]:
-    attributes = {key: item for key, item in msgspec.to_builtins(route).items() if item is not None}
-    own = {
-        key: attributes.pop(key) for key in ("connected", "detail", "state") if key in attributes
-    }
-    return {"instance": attributes.pop("id"), **own, "attributes": attributes}
 
 
 def _event_body(event: Event) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from clearline.cli.common import (
@@ -35,9 +34,7 @@ def status(site: "Site", as_json: AsJson = False) -> None:
     """Show each route's health. Exit 1 if the site is not ready."""
     answer = site.status()
     if as_json:
-        from clearline.bus.reports import state_body
-
-        print_json(msgspec.to_builtins(answer) | {"instances": state_body(answer)["instances"]})
+        print_json(answer.as_reply())
     else:
         health = "ready" if answer.ready else "NOT READY"
         print(f"{printable(answer.name)} is {health}, up {answer.uptime_secs} s\n")
