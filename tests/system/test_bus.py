@@ -59,7 +59,7 @@ def plant(tmp_path_factory):
             ROUTES,
             [{"id": name, "uri": name} for name in ("trays", "colour")],
             bus=bus | {"stateEverySecs": 0.2, "metricsEverySecs": 0.5},
-            publish={"confirmationTimeoutSecs": 3, "maxAttempts": 1, "outboxCapacity": 50},
+            publish={"confirmationTimeoutSecs": 60, "maxAttempts": 1, "outboxCapacity": 50},
         )
         with Peer(broker) as first:
             retained = Message("InspectRequest", picture(seed=999), "opaque")
@@ -76,6 +76,9 @@ def plant(tmp_path_factory):
 
 @pytest.fixture
 def peer(plant):
+    """It hears no result of an earlier test, whose reply may have come first."""
+    unpublished = ["RESULT_COMMITTED", "PUBLISH_PENDING"]
+    eventually(lambda: not plant.site.client.get_queue(states=unpublished).jobs)
     with Peer(plant.broker) as listening:
         eventually(lambda: listening.payloads(f"{OWN}/state"))
         yield listening
@@ -355,6 +358,9 @@ def test_a_broker_killed_in_a_burst_and_brought_back_empty_loses_nothing(plant, 
 
 
 def test_a_result_that_is_never_acknowledged_keeps_its_file_until_a_retry(plant, peer):
+    document = json.loads(plant.site.file.read_text())
+    document["publish"]["confirmationTimeoutSecs"] = 3
+    plant.site.configure(**document).client.reload()
     plant.broker.process.send_signal(signal.SIGSTOP)
     (name,) = drop(plant, "unheard", 1)
     plant.site.wait_for_state("PUBLISH_EXHAUSTED")

@@ -53,10 +53,11 @@ def test_until_idle_drains_the_spool_and_results_are_read_with_the_site_down(sit
     assert (
         names("--model", "other") == names("--capture", "x") == names("--since", "2999-01-01") == []
     )
-    rows = list(csv.DictReader(io.StringIO(site.command("results", "--csv").stdout)))
-    assert {row["relativePath"]: row["outcome"] for row in rows}["'=cmd(1).png"] == "FAIL"
+    table = csv.DictReader(io.StringIO(site.command("results", "--csv").stdout))
+    rows = {row["relativePath"]: row for row in table}
+    assert rows["'=cmd(1).png"]["outcome"] == "FAIL"
     assert "IMAGE_UNDECODABLE" in site.command("results").stdout
-    assert "decided HOLD" in site.command("explain", rows[-1]["inferenceId"]).stdout
+    assert "decided HOLD" in site.command("explain", rows["text.png"]["inferenceId"]).stdout
     assert "NOT_FOUND" in site.command("explain", "nothing", expect=1).stderr
     assert "SITE_NOT_RUNNING" in site.command("status", expect=1).stderr
     assert "BAD_ARGS" in site.command("results", "--since", "yesterday", expect=2).stderr

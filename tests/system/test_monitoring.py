@@ -84,10 +84,12 @@ def test_alarms_come_and_go_with_their_causes_and_not_with_restarts(site):
         ("route-degraded", "mount"),
     }
     eventually(lambda: alarms_of(site) == ringing)
+    site.wait_for_state("COMPLETED", 5)
 
     for process in site.actors("Source") + site.actors("Executor"):
         process.kill()
-    eventually(lambda: not site.route_status().connected)
+    site.drop("5.png", picture())
+    site.wait_for_state("COMPLETED", 6)  # so both are back
     eventually(lambda: site.route_status().connected)
     assert alarms_of(site) == ringing
     assert "has cleared" not in site.log.read_text()
@@ -95,4 +97,4 @@ def test_alarms_come_and_go_with_their_causes_and_not_with_restarts(site):
     (site.directory / "away").rename(site.spool("mount"))
     site.drop("different.png", picture(seed=1))
     eventually(lambda: not alarms_of(site))
-    assert site.client.status().ready
+    eventually(lambda: site.client.status().ready)

@@ -19,6 +19,7 @@ from PIL import Image
 
 from clearline.errors import ClearlineError
 from clearline.sources.frames import LiveFrames
+from clearline.vision.decode import decode
 from tests.support.bundle_json import adder, colour_classifier
 from tests.support.cli import COMMAND, clearline, clearline_here
 from tests.support.graphs import anomaly_bundle, colour_bundle, segmentation_bundle
@@ -207,21 +208,18 @@ def spoil(data):
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
 
 
-def test_four_bad_frames_are_skipped_and_the_fifth_in_a_row_fails(server):
-    skipped = 0
-
-    def damage(number, data):
-        return spoil(data) if number % 20 < 4 or skipped >= 8 else data
-
+def test_four_bad_frames_are_skipped_and_the_fifth_in_a_row_fails(server, monkeypatch):
+    # Spoilt as they are opened, since which frames are dropped before that is a matter of timing.
+    fates = iter(([spoil] * 4 + [bytes]) * 2 + [spoil] * 5)
+    monkeypatch.setattr("clearline.sources.frames.decode", lambda data: decode(next(fates)(data)))
     with (
-        camera(server.url(), "mjpeg", NOISE, damage=damage),
-        LiveFrames(server.url(), max_age_ms=0) as frames,
-        pytest.raises(ClearlineError, match="STREAM_UNDECODABLE"),
+        camera(server.url(), "mjpeg", NOISE),
+        LiveFrames(server.url(), max_age_ms=0, silence=90) as frames,
     ):
-        for _ in frames:
-            skipped = frames.decode_errors
-    assert skipped >= 8
-    assert frames.decode_errors == skipped + 5
+        assert [frames.decode_errors for _ in islice(frames, 2)] == [4, 8]
+        with pytest.raises(ClearlineError, match="STREAM_UNDECODABLE"):
+            next(iter(frames))
+    assert frames.decode_errors == 13
 
 
 def test_frames_built_on_a_damaged_one_are_withheld_until_a_key_frame(server):

@@ -43,6 +43,7 @@ def test_a_site_gives_the_same_detections_whatever_is_lost_on_the_way(site, tmp_
     alone = run_video(clip, bundle, tmp_path / "alone")
 
     script = [sys.executable, "-c", DIES_IN_MID_RUN, site.file, clip, bundle, tmp_path / "killed"]
+    assert not any(leased(site))  # and attaching is over before the lease's term begins
     assert subprocess.run(script).returncode == -9
     assert any(leased(site))
     eventually(lambda: not any(leased(site)))
