@@ -1,5 +1,7 @@
 """Every change of a job's state but its result, in the order of its life."""
 
+import errno
+import os
 from collections.abc import Iterable, Sequence
 
 from clearline.ledger import jobs
@@ -130,6 +132,15 @@ def cleanup_failed(db: Database, job: Job, error: str, now: int, due: int) -> No
 def hasten(db: Database, waiting: Iterable[Job], now: int) -> None:
     update = f"UPDATE jobs SET due_ms = ? WHERE id IN {LISTED} AND due_ms IS NOT NULL"
     db.execute(update, (now, listed(job.id for job in waiting)))
+
+
+def hasten_for_room(db: Database, generations: Iterable[int], now: int) -> None:
+    """Jobs whose evidence found their root full."""
+    db.execute(
+        f"""UPDATE jobs SET due_ms = ? WHERE state = 'CLEANUP_FAILED' AND generation IN {LISTED}
+        AND (instr(last_error, ?) OR instr(last_error, ?)) AND id IN (SELECT job FROM outbox)""",
+        (now, listed(generations), os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)),
+    )
 
 
 def end(db: Database, ended: Iterable[tuple[State, bytes | None, int]], now: int) -> None:

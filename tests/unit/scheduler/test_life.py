@@ -1,6 +1,8 @@
 """Whole lives of jobs under the real pass, while everything around it goes wrong at random."""
 
 import asyncio
+import errno
+import os
 import sqlite3
 from collections import Counter
 from random import Random
@@ -170,3 +172,44 @@ async def test_every_accepted_job_ends_with_one_success_at_most(tmp_path, monkey
         *earlier, last = [stored.result for stored in results.of_job(site.db, job)]
         assert all(result.error for result in earlier)
         assert (job.state == "COMPLETED") == (last.status == "SUCCEEDED")
+
+
+class FullSpool(Unreliable):
+    """Evidence takes one block, and an image that leaves frees two. One name is always blocked."""
+
+    def _carry_out(self, order):
+        site = self._site
+        if order.path == b"blocked":
+            site.blocked_tries += 1
+            return Settled(order.job, error="SIDECAR_COLLISION")
+        if not (order.action or site.room):
+            return Settled(order.job, error=f"{os.strerror(errno.ENOSPC)}: a.png")
+        site.room += 2 if order.action else -1
+        return super()._carry_out(order)
+
+
+@in_a_loop
+async def test_room_for_one_sidecar_drains_a_full_spool_with_no_more_waiting(tmp_path):
+    site = UnluckySite(tmp_path, seed=1)
+    site.bad_luck = site.room = site.blocked_tries = 0
+    site.start_source = lambda *_: asyncio.sleep(0, FullSpool(site.source, site))
+    supervised.spawn(site.context.commits.run(site.decide))
+    await site.until(lambda: site.verbs.status().ready)
+    names = [*"abcdefghijklmnopqrst", "blocked"]
+    admissions = [
+        Admission(name.encode(), Known("", "1", None), Capture().source("spool", name, 1, "1"))
+        for name in names
+    ]
+    root = site.routes["moving"].config.root
+    await site.scheduler.intake.admit(Admit(1, "moving", root, admissions, [], []))
+
+    async def counts_at_rest():
+        while jobs.tallies(site.db, set(UNFINISHED) - {"CLEANUP_FAILED"}):
+            await site.publish()
+        return jobs.counts(site.db)
+
+    assert await counts_at_rest() == {"CLEANUP_FAILED": 21}
+    site.room = 1
+    await site.verbs.retry_cleanup(inference_id=jobs.numbered(site.db, [1])[0].inference_id)
+    assert await counts_at_rest() == {"COMPLETED": 20, "CLEANUP_FAILED": 1}
+    assert site.blocked_tries == 1

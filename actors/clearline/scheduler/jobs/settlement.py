@@ -149,6 +149,9 @@ class Settlement:
                 due = now + round(context.backoff_secs(self._failures[job.id] + 1) * 1000)
                 edges.cleanup_failed(context.db, job, outcome.error, now, due)
         record(context.db, route, [each for each in reports if not each.outcome.error], now)
+        # Each image that leaves a full root makes room for the evidence of the next.
+        if self._failures and any(each.outcome.gone for each in reports):
+            edges.hasten_for_room(context.db, context.generations.numbers(route), now)
         context.commits.afterwards(partial(self._announce, route, reports))
 
     def _announce(self, route: str, reports: Sequence[Report]) -> None:
