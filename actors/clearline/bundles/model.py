@@ -46,10 +46,10 @@ class Port(NamedTuple):
         raise InvalidInput("INPUT_MISMATCH", f"{self.name!r} takes {wanted}, not {found}")
 
 
-def agree(first: Sequence[int | str], second: Sequence[int | str]) -> bool:
+def agree(first: Sequence[int | str], second: Sequence[int | str | None]) -> bool:
     """Whether two shapes are the same but for their dynamic axes."""
     return len(first) == len(second) and all(
-        a == b or isinstance(a, str) or isinstance(b, str)
+        a == b or not (isinstance(a, int) and isinstance(b, int))
         for a, b in zip(first, second, strict=True)
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from clearline.bundles.facts import CUDA, ModelFacts, Provider
-from clearline.bundles.model import Model, Port, Tensors
+from clearline.bundles.model import Model, Port, Tensors, agree
 from clearline.errors import ModelError
 from clearline.executor.failures import blaming_model
 from clearline.executor.providers import check_providers, provider_options, providers_for
@@ -161,12 +161,7 @@ def _check_ports(model: Model, inputs: list[GraphPort], outputs: list[GraphPort]
 def _agree(declared: Port, found: GraphPort) -> bool:
     if (declared.name, declared.dtype) != (found.name, dtype_of(found)):
         return False
-    if not found.shape:  # the graph does not state it
-        return True
-    return len(declared.shape) == len(found.shape) and all(
-        ours == theirs or not (isinstance(ours, int) and isinstance(theirs, int))
-        for ours, theirs in zip(declared.shape, found.shape, strict=True)
-    )
+    return not found.shape or agree(declared.shape, found.shape)  # a graph need not state it
 
 
 def dtype_of(port: GraphPort) -> str:
