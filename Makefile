@@ -8,7 +8,7 @@ demo: $(VENV)/has-clearline
 	$(BIN)/clearline demo
 
 test: $(VENV)/has-test $(VENV)/has-programs
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 coverage: export CLEARLINE_CHECKOUT = $(CURDIR)
 coverage: export PYTHONPATH := $(CURDIR)/actors:$(CURDIR)/tests/support/measured
