@@ -54,7 +54,7 @@ def test_a_site_killed_in_mid_burst_judges_each_image_once_and_leaves_no_process
     site.run_until_idle()
 
     assert_each_judged_once(site, expected | {"00300-held.png": "FAIL"})
-    eventually(lambda: all(map(is_gone, processes)), 30)
+    eventually(lambda: all(map(is_gone, processes)), 10)
 
 
 def test_a_second_owner_is_refused_and_a_signal_finishes_what_is_in_flight(site, tmp_path):
@@ -75,7 +75,7 @@ def test_a_second_owner_is_refused_and_a_signal_finishes_what_is_in_flight(site,
 
         assert site.process.wait(60) == 0
         assert_each_judged_once(site, expected)
-        eventually(lambda: all(map(is_gone, processes)), 30)  # noqa: B023
+        eventually(lambda: all(map(is_gone, processes)), 10)  # noqa: B023
     assert "Traceback" not in site.log.read_text()
 
 

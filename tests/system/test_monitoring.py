@@ -97,4 +97,4 @@ def test_alarms_come_and_go_with_their_causes_and_not_with_restarts(site):
     (site.directory / "away").rename(site.spool("mount"))
     site.drop("different.png", picture(seed=1))
     eventually(lambda: not alarms_of(site))
-    eventually(lambda: site.client.status().ready)
+    assert site.client.status().ready
